@@ -1,0 +1,1 @@
+"""apex: fused optimizers, fused kernels and mixed precision for PyTorch."""

@@ -1,0 +1,1 @@
+"""Per family of ops: the schema, allocation, autograd and the portable PyTorch form."""

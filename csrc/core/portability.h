@@ -1,0 +1,25 @@
+// The only compiler-specific spellings in the tree.
+#pragma once
+
+// APEX_HD marks code that the host and the GPU share. It is always inlined: the CPU drivers are compiled once per
+// instruction set, and an out-of-line copy built for AVX2 could be the one that the linker keeps for every CPU.
+#if defined(__CUDACC__)
+#define APEX_HD __host__ __device__ __forceinline__
+#elif defined(_MSC_VER)
+#define APEX_HD __forceinline
+#else
+#define APEX_HD [[gnu::always_inline]] inline
+#endif
+
+// Arrays stay in GPU registers only while every loop over them is unrolled.
+#if defined(__CUDA_ARCH__)
+#define APEX_UNROLL _Pragma("unroll")
+#else
+#define APEX_UNROLL
+#endif
+
+#if defined(_WIN32)
+#define APEX_EXPORT __declspec(dllexport)
+#else
+#define APEX_EXPORT [[gnu::visibility("default")]]
+#endif

@@ -1,0 +1,1 @@
+"""Fused attention softmax and rotary embeddings."""

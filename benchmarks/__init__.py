@@ -1,0 +1,1 @@
+"""Speed targets, each measured beside its peers and the memory floor in one run."""

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+# conda-build also runs this file for the recipe as a whole, which has nothing to compile.
+[[ "${PKG_NAME}" == apex ]] || exit 0
+
+# Only the pinned toolchain counts, whatever else the builder has installed.
+unset CUDA_HOME CUDA_PATH CUDACXX CUDAHOSTCXX CUDAARCHS NVCC_APPEND_FLAGS
+options=(-DAPEX_VARIANT="${APEX_VARIANT}" -DCMAKE_CXX_COMPILER="${CXX}")
+if [[ "${APEX_VARIANT}" != cpu ]]; then
+  options+=(
+    -DAPEX_OLDEST_DRIVER="${APEX_OLDEST_DRIVER}"
+    -DCMAKE_CUDA_COMPILER="${BUILD_PREFIX}/bin/nvcc"
+    -DCMAKE_CUDA_HOST_COMPILER="${CXX}"
+  )
+fi
+
+# CMakeLists.txt sets a relative run path; this one would name the build folder.
+export LDFLAGS="${LDFLAGS//-Wl,-rpath,${PREFIX}\/lib/}"
+
+# shellcheck disable=SC2086  # CMAKE_ARGS holds several words
+cmake -S csrc -B native -G Ninja ${CMAKE_ARGS} "${options[@]}" \
+  -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="${PREFIX}" -DCMAKE_PREFIX_PATH="${PREFIX}"
+cmake --build native --parallel "${CPU_COUNT}"
+cmake --install native --strip

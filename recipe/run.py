@@ -1,0 +1,320 @@
+"""Builds apex with its conda recipe, installs it from a local channel, and runs things on it.
+
+  demo [FILE] [OPTION ...]   train a small GPT on FILE, or on Python's docstrings (`demo --help` lists the options)
+  test [PYTEST_ARG ...]      run the tests against the installed package
+  build [VARIANT ...]        fill the channel and print its path; by default with what this machine's driver can run
+  exec CMD ...               run a command in the installed environment
+
+Needs conda, mamba or micromamba on PATH. Work is kept in APEX_BUILD_HOME, by default in the user's cache folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from driver import OLDEST_DRIVER, runnable_variants
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+WINDOWS = sys.platform == "win32"
+
+TOOLS = ["conda-build=26.3", "python=3.12", "ccache"]
+COMPANIONS = ["pytest", "hypothesis", "matplotlib-base"]  # what the tests and benchmarks import
+
+RECIPE_FILES = ["recipe/meta.yaml", "recipe/conda_build_config.yaml", "recipe/driver.py"]
+PYTHON_FILES = [*RECIPE_FILES, "apex", "setup.py", "LICENSE"]
+NATIVE_FILES = [*RECIPE_FILES, "recipe/build.sh", "recipe/bld.bat", "csrc"]
+TEST_FILES = ["benchmarks", "csrc", "examples", "pyproject.toml", "tests"]  # as in meta.yaml
+
+
+class Failure(Exception):
+    """Ends the program with this message."""
+
+
+def say(message: str) -> None:
+    print(f"run.py: {message}", file=sys.stderr, flush=True)
+
+
+def files_in(root: Path, names: Iterable[str]) -> list[Path]:
+    """The files that `names` are or hold, relative to `root`, less caches and editors' hidden files."""
+    found = {path.relative_to(root) for name in names for path in [root / name, *(root / name).rglob("*")]}
+    wanted = (path for path in found if not any(part.startswith((".", "__pycache__")) for part in path.parts))
+    return sorted(path for path in wanted if (root / path).is_file())
+
+
+def digest(root: Path, names: Iterable[str]) -> str:
+    total = hashlib.sha256()
+    for path in files_in(root, names):
+        total.update(os.fsencode(path) + hashlib.sha256((root / path).read_bytes()).digest())
+    return total.hexdigest()
+
+
+def copy_from_checkout(names: Iterable[str], target: Path) -> None:
+    for path in files_in(CHECKOUT, names):
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / path, target / path)
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+class Stamp:
+    """Remembers the inputs that something was last made from."""
+
+    def __init__(self, path: Path, inputs: str) -> None:
+        self.path, self.inputs = path, inputs
+
+    def is_current(self) -> bool:
+        return self.path.exists() and self.path.read_text() == self.inputs
+
+    def save(self) -> None:
+        self.path.write_text(self.inputs)
+
+
+def find_home() -> Path:
+    cache = os.environ.get("LOCALAPPDATA" if WINDOWS else "XDG_CACHE_HOME") or Path.home() / ".cache"
+    home = Path(os.environ.get("APEX_BUILD_HOME") or Path(cache, "apex-build")).expanduser().resolve()
+    if CHECKOUT in (home, *home.parents):
+        raise Failure(f"{home} is inside the checkout, which conda-build copies whole; set APEX_BUILD_HOME elsewhere")
+    return home
+
+
+def plain_folder_for(home: Path) -> Path:
+    """`home`, or a stand-in if it has spaces or other characters that conda's compiler scripts would split or garble."""
+    if re.fullmatch(r"[\w.:/\\-]+", str(home), re.ASCII):
+        return home
+    parent = Path(os.environ.get("SYSTEMDRIVE", "C:") + "\\" if WINDOWS else "/var/tmp")
+    folder = parent / f"apex-build-{hashlib.sha256(os.fsencode(home)).hexdigest()[:8]}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if sys.platform != "win32" and folder.lstat().st_uid != os.getuid():
+        raise Failure(f"{folder} belongs to another user; set APEX_BUILD_HOME to a path of plain letters and digits")
+    return folder
+
+
+def activated(prefix: Path) -> dict[str, str]:
+    """This process's variables, with the conda environment `prefix` in front."""
+    folders = [prefix, prefix / "Library/bin", prefix / "Scripts"] if WINDOWS else [prefix / "bin"]
+    path = os.pathsep.join([*map(str, folders), os.environ.get("PATH", "")])
+    variables = {**os.environ, "PATH": path, "CONDA_PREFIX": str(prefix), "PYTHONNOUSERSITE": "1"}
+    variables.pop("PYTHONHOME", None)
+    return variables
+
+
+def isolated(prefix: Path) -> dict[str, str]:
+    """As `activated`, less what could put another apex in place of the installed one."""
+    return {
+        name: value for name, value in activated(prefix).items() if name not in ("PYTHONPATH", "APEX_NATIVE_LIBRARY")
+    }
+
+
+def python_in(prefix: Path) -> Path:
+    return prefix / ("python.exe" if WINDOWS else "bin/python")
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.home = find_home()
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.channel = self.home / "channel"
+        self.environment = self.home / "env"
+        self.plain = plain_folder_for(self.home)
+        self.tools = self.plain / "tools"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes other runs wait. The system releases the lock if this one dies."""
+        with open(self.home / "lock", "w") as file:
+            if sys.platform == "win32":
+                import msvcrt
+
+                while True:
+                    with contextlib.suppress(OSError):  # each try waits for ten seconds
+                        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+                        break
+            else:
+                import fcntl
+
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    say(f"waiting for another run in {self.home}")
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def step(self, title: str, command: list[str | Path], variables: dict[str, str] | None = None) -> None:
+        """Runs a command with its output in a log, whose end is shown if it fails."""
+        log = self.home / "logs" / f"{'-'.join(re.findall(r'[a-z0-9]+', title.lower()))}.log"
+        log.parent.mkdir(exist_ok=True)
+        say(f"{title} (log: {log})")
+        with open(log, "wb") as file:
+            done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+        # conda-build's own traceback would push a compiler's message out of the tail.
+        notable = [line for line in lines if re.search(r": (fatal )?(error|warning)\b|^ptxas (warning|error)", line)]
+        for line in notable[:20] + (lines[-30:] if done.returncode else []):
+            print(f"  {line[:300]}", file=sys.stderr)
+        if done.returncode:
+            raise Failure(f"{title} failed; the whole log is {log}")
+
+    def make_tools(self) -> None:
+        stamp = Stamp(self.tools / "apex-stamp", " ".join(TOOLS))
+        if stamp.is_current():
+            return
+        manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if manager is None:
+            raise Failure(
+                "found no conda, mamba or micromamba on PATH; install Miniforge (https://conda-forge.org/download/), "
+                "open a new terminal, and run this again"
+            )
+        remove(self.tools)
+        options = ["--yes", "--override-channels", "--channel", "conda-forge", "--prefix", str(self.tools)]
+        self.step("installing the build tools", [manager, "create", *options, *TOOLS])
+        stamp.save()
+
+    def conda(self, title: str, *arguments: str | Path, **variables: str) -> None:
+        self.make_tools()
+        # An environment that the user has activated belongs to another conda.
+        inherited = isolated(self.tools).items()
+        ours = {name: value for name, value in inherited if not re.match(r"_?CONDA_(PREFIX|SHLVL|DEFAULT_ENV)", name)}
+        self.step(title, [python_in(self.tools), "-m", "conda", *arguments], {**ours, "PYTHONUTF8": "1", **variables})
+
+    def packages(self, name: str) -> list[Path]:
+        """The channel's files for a variant, or for "python", the Python layer."""
+        platform = "win-64" if WINDOWS else "linux-64"
+        pattern = "noarch/apex-python-*.conda" if name == "python" else f"{platform}/apex-*-{name}_*.conda"
+        return sorted(self.channel.glob(pattern))
+
+    def build(self, variants: list[str]) -> None:
+        python, native = digest(CHECKOUT, PYTHON_FILES), digest(CHECKOUT, NATIVE_FILES)
+        stamps = {name: Stamp(self.home / f"{name}.stamp", native) for name in OLDEST_DRIVER}
+        stamps["python"] = Stamp(self.home / "python.stamp", python)
+        stale = [name for name, stamp in stamps.items() if not (stamp.is_current() and self.packages(name))]
+        needed = [name for name in stale if name == "python" or name in variants]
+        if not needed:
+            return
+
+        # Every stale package goes, wanted or not: the solver would pair an old library with the new Python layer.
+        for name in stale:
+            stamps[name].path.unlink(missing_ok=True)
+            for package in self.packages(name):
+                package.unlink()
+        source, root = self.plain / "source", self.plain / "build"
+        remove(source)
+        remove(root)
+        copy_from_checkout([*PYTHON_FILES, *NATIVE_FILES, *TEST_FILES], source)
+        self.channel.mkdir(exist_ok=True)
+        compiled = [name for name in needed if name != "python"]
+        self.conda(
+            f"building {', '.join(compiled) or 'the Python layer'}",
+            *("build", source / "recipe", "--override-channels", "--channel", "conda-forge"),
+            *("--output-folder", self.channel, "--no-test", "--no-anaconda-upload", "--package-format", "2"),
+            # The same paths every time, so that ccache compiles only the files that changed.
+            *("--croot", root, "--no-build-id"),
+            APEX_VARIANTS=" ".join(compiled),
+            CMAKE_CXX_COMPILER_LAUNCHER="ccache",
+            CMAKE_CUDA_COMPILER_LAUNCHER="ccache",
+            CCACHE_DIR=str(self.plain / "ccache"),
+            CONDA_OVERRIDE_CUDA="13.0",  # compiling needs no driver, but a CUDA libtorch asks for one
+        )
+        for name in needed:
+            stamps[name].save()
+
+    def install(self) -> None:
+        """Brings the environment up to date with the checkout, on the best variant that this machine can run."""
+        variant = runnable_variants()[-1]
+        with self.locked():
+            self.build([variant])
+            specs = [f"apex=*={variant}_*", "apex-python"]
+            packages = [
+                str(path.relative_to(self.channel)) for path in self.packages("python") + self.packages(variant)
+            ]
+            created = Stamp(self.environment / "apex-created", f"{specs} {COMPANIONS} {digest(CHECKOUT, RECIPE_FILES)}")
+            filled = Stamp(self.environment / "apex-filled", digest(self.channel, packages))
+            channels = ["--override-channels", "--channel", self.channel.as_uri(), "--channel", "conda-forge"]
+            options = ["--yes", "--quiet", "--prefix", str(self.environment), *channels]
+            if not created.is_current():
+                remove(self.environment)
+                self.conda(f"installing {variant} with pytorch", "create", *options, *specs, *COMPANIONS)
+            elif not filled.is_current():
+                self.conda(f"reinstalling {variant}", "install", "--force-reinstall", *options, *specs)
+            created.save()
+            filled.save()
+
+
+def build(variants: list[str]) -> int:
+    for variant in variants:
+        if variant not in OLDEST_DRIVER:
+            raise Failure(f"there is no variant {variant!r}; choose from {', '.join(OLDEST_DRIVER)}")
+    workspace = Workspace()
+    with workspace.locked():
+        workspace.build(variants or runnable_variants())
+    print(workspace.channel)
+    return 0
+
+
+def execute(command: list[str]) -> int:
+    if not command:
+        raise Failure("exec needs a command, such as `exec python -m apex`")
+    workspace = Workspace()
+    workspace.install()
+    variables = activated(workspace.environment)
+    program = shutil.which(command[0], path=variables["PATH"])
+    if program is None:
+        raise Failure(f"there is no program {command[0]!r} in {workspace.environment} or on PATH")
+    return subprocess.run([program, *command[1:]], env=variables).returncode
+
+
+def test(arguments: list[str]) -> int:
+    workspace = Workspace()
+    workspace.install()
+    # In the checkout, `import apex` would find the source and not the installed package.
+    with tempfile.TemporaryDirectory(prefix="apex-tests-") as folder:
+        copy_from_checkout(TEST_FILES, Path(folder))
+        command = [str(python_in(workspace.environment)), "-m", "pytest", *arguments]
+        return subprocess.run(command, cwd=folder, env=isolated(workspace.environment)).returncode
+
+
+def demo(arguments: list[str]) -> int:
+    examples = CHECKOUT / "examples"
+    # Reading the text needs no torch, so a bad file is reported before minutes of building. A pipe reads only once.
+    if arguments and not arguments[0].startswith("-") and not Path(arguments[0]).is_fifo():
+        checked = subprocess.run([sys.executable, str(examples / "corpus.py"), arguments[0]], stdout=subprocess.DEVNULL)
+        if checked.returncode:
+            return checked.returncode
+    workspace = Workspace()
+    workspace.install()
+    command = [str(python_in(workspace.environment)), str(examples / "train_gpt.py"), *arguments]
+    return subprocess.run(command, env=isolated(workspace.environment)).returncode
+
+
+def main(arguments: list[str]) -> int:
+    commands = {"demo": demo, "test": test, "build": build, "exec": execute}
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__)
+        return 0
+    if not arguments or arguments[0] not in commands:
+        print(__doc__, file=sys.stderr)
+        say(f"there is no command {arguments[0]!r}" if arguments else "name a command")
+        return 2
+    try:
+        status = commands[arguments[0]](arguments[1:])
+    except (Failure, OSError) as failure:
+        say(str(failure))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 128 - status if status < 0 else status  # a signal, as a shell reports it
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

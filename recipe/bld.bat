@@ -12,9 +12,9 @@ set "HOST_ROOT=%LIBRARY_PREFIX:\=/%"
 set "NVCC=%BUILD_PREFIX:\=/%/Library/bin/nvcc.exe"
 
 set "CUDA_OPTIONS="
-if not "%APEX_VARIANT%"=="cpu" set CUDA_OPTIONS="-DAPEX_OLDEST_DRIVER=%APEX_OLDEST_DRIVER%" "-DCMAKE_CUDA_COMPILER=%NVCC%"
+if not "%apex_variant%"=="cpu" set CUDA_OPTIONS="-DAPEX_OLDEST_DRIVER=%oldest_driver%" "-DCMAKE_CUDA_COMPILER=%NVCC%"
 
-cmake -S csrc -B native -G Ninja "-DAPEX_VARIANT=%APEX_VARIANT%" -DCMAKE_CXX_COMPILER=cl %CUDA_OPTIONS% ^
+cmake -S csrc -B native -G Ninja "-DAPEX_VARIANT=%apex_variant%" -DCMAKE_CXX_COMPILER=cl %CUDA_OPTIONS% ^
   -DCMAKE_BUILD_TYPE=Release "-DCMAKE_INSTALL_PREFIX=%HOST_ROOT%" "-DCMAKE_PREFIX_PATH=%HOST_ROOT%"
 if errorlevel 1 exit /b 1
 

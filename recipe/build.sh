@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 set -euo pipefail
 
+# shellcheck disable=SC2154  # conda_build_config.yaml sets apex_variant and oldest_driver
 # conda-build also runs this file for the recipe as a whole, which has nothing to compile.
 [[ "${PKG_NAME}" == apex ]] || exit 0
 
 # Only the pinned toolchain counts, whatever else the builder has installed.
 unset CUDA_HOME CUDA_PATH CUDACXX CUDAHOSTCXX CUDAARCHS NVCC_APPEND_FLAGS
-options=(-DAPEX_VARIANT="${APEX_VARIANT}" -DCMAKE_CXX_COMPILER="${CXX}")
-if [[ "${APEX_VARIANT}" != cpu ]]; then
+options=(-DAPEX_VARIANT="${apex_variant}" -DCMAKE_CXX_COMPILER="${CXX}")
+if [[ "${apex_variant}" != cpu ]]; then
   options+=(
-    -DAPEX_OLDEST_DRIVER="${APEX_OLDEST_DRIVER}"
+    -DAPEX_OLDEST_DRIVER="${oldest_driver}"
     -DCMAKE_CUDA_COMPILER="${BUILD_PREFIX}/bin/nvcc"
     -DCMAKE_CUDA_HOST_COMPILER="${CXX}"
   )

@@ -44,8 +44,6 @@ outputs:
       number: {{ build + 100 * (apex_variant | replace("cuda", "") | int) }}
       string: {{ apex_variant }}_h{{ PKG_HASH }}_{{ build }}
       script_env:
-        - APEX_VARIANT={{ apex_variant }}
-        - APEX_OLDEST_DRIVER={{ oldest_driver }}
         {% for name in ["CMAKE_CXX_COMPILER_LAUNCHER", "CMAKE_CUDA_COMPILER_LAUNCHER", "CCACHE_DIR"] if name in environ %}
         - {{ name }}
         {% endfor %}

@@ -90,7 +90,7 @@ def find_home() -> Path:
 
 
 def plain_folder_for(home: Path) -> Path:
-    """`home`, or a stand-in if it has spaces or other characters that conda's compiler scripts would split or garble."""
+    """`home`, or a stand-in if it has spaces or other characters that conda's compiler scripts would garble."""
     if re.fullmatch(r"[\w.:/\\-]+", str(home), re.ASCII):
         return home
     parent = Path(os.environ.get("SYSTEMDRIVE", "C:") + "\\" if WINDOWS else "/var/tmp")

@@ -1,0 +1,80 @@
+"""run.py's messages, and what it decides to rebuild."""
+
+import sys
+
+import pytest
+
+import driver
+import run
+
+
+@pytest.fixture
+def run_py(checkout, call):
+    return lambda *arguments, **options: call(sys.executable, checkout / "recipe/run.py", *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["test"], 1, "install Miniforge"),
+        (["demo", "absent.txt"], 1, "cannot read absent.txt"),
+        (["build", "cuda11"], 1, "choose from cpu, cuda129, cuda130"),
+        (["exec"], 1, "exec needs a command"),
+        (["tset"], 2, "there is no command 'tset'"),
+    ],
+)
+def test_mistakes_on_a_machine_without_conda(run_py, tmp_path, arguments, status, message):
+    done = run_py(*arguments, status=status, PATH=str(tmp_path), APEX_BUILD_HOME=str(tmp_path / "home"))
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_work_stays_outside_the_checkout(run_py, checkout):
+    assert "inside the checkout" in run_py("build", status=1, APEX_BUILD_HOME=str(checkout / "work")).stderr
+
+
+def test_exec_passes_on_arguments_output_and_status(workspace, run_py, tmp_path):
+    program = "import sys, apex; print(apex.__file__, sys.argv[1]); sys.exit(7)"
+    done = run_py("exec", "python", "-c", program, "$HOME; мой текст", cwd=tmp_path, status=7)
+    assert done.stdout.startswith(str(workspace.environment))
+    assert done.stdout.endswith("__init__.py $HOME; мой текст\n")
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("declared", "best"),
+    [("", "cpu"), ("11.8", "cpu"), ("12", "cpu"), ("12.1", "cuda129"), ("12.10", "cuda129"), ("13", "cuda130")],
+)
+def test_the_best_variant_for_a_driver(monkeypatch, declared, best):
+    monkeypatch.setenv("CONDA_OVERRIDE_CUDA", declared)
+    assert driver.runnable_variants()[-1] == best
+
+
+def test_only_what_changed_is_rebuilt(monkeypatch, tmp_path):
+    source = tmp_path / "checkout"
+    run.copy_from_checkout([*run.PYTHON_FILES, *run.NATIVE_FILES, *run.TEST_FILES], source)
+    monkeypatch.setattr(run, "CHECKOUT", source)
+    monkeypatch.setenv("APEX_BUILD_HOME", str(tmp_path / "home"))
+    workspace, builds = run.Workspace(), []
+
+    def conda(title, *arguments, APEX_VARIANTS, **variables):
+        builds.append(APEX_VARIANTS)
+        compiled = [f"linux-64/apex-1.0.0-{variant}_h0_0.conda" for variant in APEX_VARIANTS.split()]
+        for name in ["noarch/apex-python-1.0.0-py_0.conda", *compiled]:
+            (workspace.channel / name).parent.mkdir(exist_ok=True)
+            (workspace.channel / name).touch()
+
+    def builds_after_adding(name, variants):
+        (source / name).write_text("new")
+        builds.clear()
+        workspace.build(variants)
+        return builds
+
+    monkeypatch.setattr(workspace, "conda", conda)
+    assert builds_after_adding("README.md", ["cpu"]) == ["cpu"]
+    assert builds_after_adding("tests/test_new.py", ["cpu"]) == []
+    assert builds_after_adding("apex/.new.py.swp", ["cpu", "cuda130"]) == ["cuda130"]
+    assert builds_after_adding("apex/new.py", ["cpu"]) == [""]
+    assert workspace.packages("cuda130")
+    assert builds_after_adding("csrc/new.h", ["cpu"]) == ["cpu"]
+    assert not workspace.packages("cuda130")

@@ -1,0 +1,145 @@
+"""Packs lists of tensors into the table of addresses that native passes take, and launches one."""
+
+import enum
+import functools
+import struct
+from array import array
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+#: A number, a tensor of one element, or a tensor with an element per row.
+Scalar = float | Tensor
+#: One list per operand, with a tensor per row. None is an operand that the pass does without.
+Columns = Sequence[Sequence[Tensor] | None]
+
+MAX_COLUMNS = 5
+#: Only this column may hold int16 remainders.
+COMPANION = 2
+
+_ROW = struct.Struct(f"{MAX_COLUMNS}Qq8B")  # `Row` in csrc/core/multi_tensor.h
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3}
+_IRREGULAR = -2
+_handle_word = attrgetter("_cdata")
+
+# These take raw addresses, so only this file calls them.
+_library = torch.library.Library("apex", "FRAGMENT")
+_library.define("_handle_word(Tensor tensor) -> int")
+_library.define("_pack_table(int words, int count, int column_mask, int remainder_mask, int table) -> int")
+_library.define("_multi_tensor_workspace_size() -> int")
+_library.define(
+    "_multi_tensor(int number, int table, int count, int device, float[] numbers, Tensor[] tensors, int tensor_mask,"
+    " Tensor(a!)? nonfinite, Tensor(b!)? norms, Tensor(c!)? workspace, bool avx2) -> ()"
+)
+
+
+class Pass(enum.IntEnum):
+    """The cases of `with_pass` in csrc/optim/passes.h."""
+
+    ADAM = 0
+    SGD = 1
+    ADAGRAD = 2
+    NOVOGRAD = 3
+    REHEARSE_ADAM = 4
+    STORE_ADAM_DIRECTION = 5
+    SCALE = 6
+    SCALE_WITH_NORM = 7
+    AXPBY = 8
+    L2_NORM = 9
+    MAX_NORM = 10
+
+
+@functools.cache
+def owns_memory(kind: type) -> bool:
+    """Whether tensors of this type are plain memory, unlike DTensor and other wrappers."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+@functools.cache
+def _can_borrow_handles() -> bool:
+    probe = torch.empty(1, device="cpu")
+    return torch.ops.apex._handle_word(probe) == getattr(probe, "_cdata", None)
+
+
+@functools.cache
+def _has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@functools.cache
+def _workspace_size() -> int:
+    return torch.ops.apex._multi_tensor_workspace_size()
+
+
+class Table:
+    """Addresses, sizes and formats. It holds no reference to the tensors: use it at once and drop it."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self._count, self._device = count, device
+        self._rows = array("q", bytes(_ROW.size * count))
+
+    @classmethod
+    def if_ordinary(cls, columns: Columns, count: int, device: torch.device) -> "Table | None":
+        """The quick way, with every check in C++. None unless each row's tensors are dense and laid out alike."""
+        if not _can_borrow_handles():
+            return None
+        words, mask = array("q"), 0
+        for index, column in enumerate(columns):
+            if column is not None:
+                if not all(map(owns_memory, set(map(type, column)))):
+                    return None
+                words.fromlist(list(map(_handle_word, column)))
+                mask |= 1 << index
+        table = cls(count, device)
+        remainder_mask = 1 << COMPANION if len(columns) > COMPANION + 1 else 0
+        found = torch.ops.apex._pack_table.default(words.buffer_info()[0], count, mask, remainder_mask, table._address)
+        return None if found == _IRREGULAR else table
+
+    @classmethod
+    def of_checked(cls, rows: Sequence[Sequence[Tensor | None]], device: torch.device) -> "Table":
+        """For rows known to be dense, laid out alike, of kernel dtypes and on `device`."""
+        table = cls(len(rows), device)
+        for index, row in enumerate(rows):
+            addresses, formats, size = [0] * MAX_COLUMNS, [0] * 8, 0
+            for column, tensor in enumerate(row):
+                if tensor is not None:
+                    addresses[column], formats[column], size = tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.numel()
+            _ROW.pack_into(table._rows, index * _ROW.size, *addresses, size, *formats)
+        return table
+
+    @property
+    def _address(self) -> int:
+        return self._rows.buffer_info()[0]
+
+    def launch(self, number: Pass, scalars: Sequence[Scalar], nonfinite: Tensor | None, norms: int) -> Tensor | None:
+        """`scalars` begins with the skip flag. Returns the pass's norms, of shape [norms, rows], if it has any."""
+        device = self._device
+        numbers, tensors, mask = [], [], 0
+        for position, scalar in enumerate(scalars):
+            if isinstance(scalar, Tensor):
+                tensors.append(scalar.contiguous() if scalar.dtype == torch.int32 else scalar.float().contiguous())
+                mask |= 1 << position
+                scalar = 0.0
+            numbers.append(float(scalar))
+        results = workspace = None
+        if norms:
+            results = torch.empty((norms, self._count), dtype=torch.float32, device=device)
+            if device.type == "cuda":
+                workspace = results.new_empty(_workspace_size())
+        index = device.index if device.type == "cuda" else -1
+        torch.ops.apex._multi_tensor.default(
+            int(number),
+            self._address,
+            self._count,
+            index,
+            numbers,
+            tensors,
+            mask,
+            nonfinite,
+            results,
+            workspace,
+            _has_avx2(),
+        )
+        return results

@@ -1,0 +1,135 @@
+"""The passes that apply a rule: the twins of csrc/optim/update.h.
+
+Their columns are the gradient, the parameter, the companion and the rule's state, which has at least one column.
+The companion is the parameter's int16 remainder, or a tensor that receives a copy of the result.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor import rounding, rules
+from apex._ops.multi_tensor.arithmetic import l2_norm
+from apex._ops.multi_tensor.layout import Row
+from apex._ops.multi_tensor.operands import Kernel, Operands, Outcome, widened
+from apex._ops.multi_tensor.table import COMPANION, Pass, Scalar
+
+GRAD, PARAM, FIRST_STATE = 0, 1, 3
+
+
+class Step(NamedTuple):
+    """All that an update needs besides its rule."""
+
+    lr: Scalar
+    #: The step count, 1 at the first update.
+    number: Scalar = 1.0
+    grad_factor: Scalar = 1.0
+    #: Nothing changes unless this is zero.
+    skip: Scalar = 0.0
+    #: Whether the gradient is replaced by its product with `grad_factor`.
+    store_grad: bool = False
+    #: With a seed, bf16 parameters are rounded stochastically.
+    seed: int | None = None
+
+
+def update(operands: Operands, rule: rules.Rule, step: Step, norms: Sequence[Scalar] | Tensor = (1.0, 1.0)) -> None:
+    """param -= lr * ratio * direction, where the ratio is that of the two `norms`, or 1 if either is zero."""
+    seed = -1 if step.seed is None else rounding.short_seed(step.seed)
+    scalars = (step.grad_factor, step.number, *rule, step.lr, norms[0], norms[1], step.store_grad, seed)
+    writes = range(GRAD if step.store_grad else PARAM, len(operands.columns))
+    operands.run(_UPDATES[type(rule)], lambda first_row: (*scalars, first_row), writes, step.skip)
+
+
+def rehearse(operands: Operands, rule: rules.Adam, step: Step, nonfinite: Tensor | None = None) -> Tensor:
+    """The norms of each parameter and of the direction that `update` would take, as [2, rows]. Writes nothing."""
+    return operands.run(_REHEARSE, lambda _: (step.grad_factor, step.number, *rule), (), step.skip, nonfinite)
+
+
+def store_direction(operands: Operands, rule: rules.Adam, step: Step) -> None:
+    """Advances the state and leaves the direction in the companion column."""
+    writes = range(COMPANION, len(operands.columns))
+    operands.run(_STORE_DIRECTION, lambda _: (step.grad_factor, step.number, *rule), writes, step.skip)
+
+
+def clip_factor(norm: Scalar, limit: Scalar | None) -> Scalar:
+    """LAMB's: limit / norm where the norm exceeds a limit that is neither zero nor None, else 1."""
+    if limit is None:
+        return 1.0
+    if isinstance(norm, Tensor) or isinstance(limit, Tensor):
+        return torch.where(torch.as_tensor((norm > limit) & (limit > 0)), limit / norm, 1.0)
+    return limit / norm if norm > limit > 0 else 1.0
+
+
+class _Proposal(NamedTuple):
+    grad: Tensor
+    param: Tensor
+    direction: Tensor
+    state: dict[int, Tensor]
+    step_number: Scalar
+
+
+def _has_remainder(row: Row) -> bool:
+    companion = row[COMPANION]
+    return companion is not None and companion.dtype == torch.int16
+
+
+def _propose(kind: Any, row: Row, scalars: Iterator[Scalar]) -> _Proposal:
+    grad_factor, count = next(scalars), next(scalars)
+    rule = kind(*itertools.islice(scalars, len(kind._fields)))
+    param, companion = widened(row[PARAM]), row[COMPANION]
+    if companion is not None and _has_remainder(row):
+        param = rounding.join(param, companion)
+    grad = widened(row[GRAD], param) * grad_factor
+    state = [widened(tensor, param) for tensor in row[FIRST_STATE:] if tensor is not None]
+    direction, *state = rule(param, grad, state, count.to(param.dtype) if isinstance(count, Tensor) else count)
+    return _Proposal(grad, param, direction, dict(enumerate(state, FIRST_STATE)), count)
+
+
+def _update(kind: Any, row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
+    grad, param, direction, stores, count = _propose(kind, row, scalars)
+    rate, param_norm, direction_norm, store_grad, seed, _ = scalars
+    usable = (param_norm != 0) & (direction_norm != 0)
+    if isinstance(usable, Tensor):
+        rate = rate * torch.where(usable, param_norm / direction_norm, 1.0)
+    elif usable:
+        rate = rate * param_norm / direction_norm
+    param = param - rate * direction
+    if store_grad:
+        stores[GRAD] = grad
+    stored = row[PARAM]
+    assert stored is not None
+    if _has_remainder(row):
+        param, stores[COMPANION] = rounding.split(param)
+    elif row[COMPANION] is not stored:
+        stores[COMPANION] = param
+    if seed >= 0 and stored.dtype == torch.bfloat16:
+        count = count if isinstance(count, Tensor) else param.new_full((), count)
+        param = rounding.round_stochastically(param, stored, int(seed), count, index)
+    return Outcome({**stores, PARAM: param})
+
+
+def _rehearse(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
+    proposal = _propose(rules.Adam, row, scalars)
+    return Outcome({}, [l2_norm(proposal.param), l2_norm(proposal.direction)])
+
+
+def _store_direction(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
+    proposal = _propose(rules.Adam, row, scalars)
+    return Outcome({**proposal.state, COMPANION: proposal.direction})
+
+
+_UPDATES = {
+    kind: Kernel(number, functools.partial(_update, kind))
+    for kind, number in [
+        (rules.Adam, Pass.ADAM),
+        (rules.Sgd, Pass.SGD),
+        (rules.Adagrad, Pass.ADAGRAD),
+        (rules.NovoGrad, Pass.NOVOGRAD),
+    ]
+}
+_REHEARSE = Kernel(Pass.REHEARSE_ADAM, _rehearse, norms=2)
+_STORE_DIRECTION = Kernel(Pass.STORE_ADAM_DIRECTION, _store_direction)

@@ -1,0 +1,35 @@
+"""`torch.nn.utils.clip_grad_norm_`, fused."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor import arithmetic
+from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._ops.multi_tensor.table import owns_memory
+
+
+@outside_graphs
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scales the gradients in place so that their joint norm is at most `max_norm`, and returns the norm before.
+
+    The 2-norm of real tensors is fused, and at least fp32. Everything else is torch's function.
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    if float(norm_type) != 2 or not all(map(owns_memory, set(map(type, grads)))) or any(map(Tensor.is_complex, grads)):
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
+    operands = Operands([grads], [0], lambda row, _: f"clip_grad_norm_: gradient {row}")
+    norm = arithmetic.total_norm([arithmetic.norms(operands)])
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"clip_grad_norm_: the total norm of the gradients is non-finite ({norm.item()}), so they cannot be"
+            " clipped; pass error_if_nonfinite=False to scale them by it anyway"
+        )
+    arithmetic.scale(operands, arithmetic.shrink_factor(norm, max_norm))
+    return norm

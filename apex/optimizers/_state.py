@@ -1,0 +1,47 @@
+"""Per-parameter state: its names, dtypes and layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+State = dict[str, Any]
+
+MASTER = "master_param"
+REMAINDER = "param_remainder"
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def wide_dtype(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype == torch.float64 else torch.float32
+
+
+def check_not_capturing(owner: str, param: Tensor) -> None:
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{owner}: state made during CUDA graph capture would be reset by every replay;"
+            " take one step before capturing"
+        )
+
+
+def placed(saved: Tensor, param: Tensor, least_dtype: torch.dtype | None = None) -> Tensor:
+    """A checkpoint's tensor on the parameter's device and in its layout, never narrowed."""
+    dtype = saved.dtype if least_dtype is None else torch.promote_types(saved.dtype, least_dtype)
+    if saved.shape == param.shape and saved.stride() != param.stride() and type(saved) is Tensor:
+        return torch.empty_like(param, dtype=dtype).copy_(saved.detach())
+    return saved.detach().to(param.device, dtype)
+
+
+def pooled(states: Sequence[State], key: str, device: torch.device) -> Tensor:
+    """One vector of which each state's 0-dim `key` is a view, so that a kernel or one torch op reaches them all."""
+    scalars = [state[key] for state in states]
+    pool = scalars[0]._base
+    if pool is not None and pool.shape == (len(scalars),) and pool.device == device:
+        addresses = range(pool.data_ptr(), pool.data_ptr() + pool.nbytes, pool.element_size())
+        if list(map(Tensor.data_ptr, scalars)) == list(addresses):
+            return pool
+    pool = torch.stack([scalar.reshape(()).to(device) for scalar in scalars])
+    for index, state in enumerate(states):
+        state[key] = pool[index]
+    return pool

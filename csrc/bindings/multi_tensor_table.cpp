@@ -1,0 +1,119 @@
+// Packs a multi-tensor table in the ordinary case, where nothing needs converting, copying or explaining.
+//
+// A Tensor[] argument costs 0.4 us per tensor, more than the rest of an optimizer step. So Python hands over each
+// tensor's `_cdata` instead. A handle points to exactly that word, and the stable ABI's getters do the rest. The ABI
+// does not promise this layout: Python checks it with `_handle_word`, and otherwise packs the table itself.
+#include <string.h>
+
+#include "bindings/common.h"
+#include "core/multi_tensor.h"
+
+namespace apex::bindings {
+namespace {
+
+constexpr int64_t kCpu = -1, kIrregular = -2;
+
+int64_t handle_word(Tensor tensor) {
+  int64_t word;
+  memcpy(&word, tensor.get(), sizeof word);
+  return word;
+}
+
+struct Operand {
+  void* data;
+  Format format;
+  int64_t device, size, rank;
+  int64_t *sizes, *strides;
+  bool contiguous;
+};
+
+struct Inspector {
+  const int32_t strided = aoti_torch_layout_strided();
+  const int32_t cpu = aoti_torch_device_type_cpu(), cuda = aoti_torch_device_type_cuda();
+  const int32_t dtypes[4] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                             aoti_torch_dtype_int16()};  // in the order of Format
+
+  // False for a tensor that kernels cannot take, or whose storage has been shrunk beneath it.
+  bool inspect(AtenTensorHandle tensor, int formats, Operand& out) const {
+    int32_t layout, dtype, device_type, device_index;
+    if (aoti_torch_get_layout(tensor, &layout) || layout != strided || aoti_torch_get_dtype(tensor, &dtype) ||
+        aoti_torch_get_device_type(tensor, &device_type) || aoti_torch_get_device_index(tensor, &device_index) ||
+        (device_type != cpu && device_type != cuda)) {
+      return false;
+    }
+    out.device = device_type == cpu ? kCpu : device_index;
+    int format = 0;
+    while (format < formats && dtypes[format] != dtype) ++format;
+    out.format = static_cast<Format>(format);
+    int64_t offset, storage_bytes;
+    if (format == formats || aoti_torch_get_numel(tensor, &out.size) || aoti_torch_get_dim(tensor, &out.rank) ||
+        aoti_torch_get_sizes(tensor, &out.sizes) || aoti_torch_get_strides(tensor, &out.strides) ||
+        aoti_torch_is_contiguous(tensor, &out.contiguous) || aoti_torch_get_storage_offset(tensor, &offset) ||
+        aoti_torch_get_storage_size(tensor, &storage_bytes)) {
+      return false;
+    }
+    out.data = nullptr;
+    if (out.size == 0) return true;
+    return (offset + out.size) * size_of(out.format) <= storage_bytes && !aoti_torch_get_data_ptr(tensor, &out.data) &&
+           out.data && reinterpret_cast<uintptr_t>(out.data) % size_of(out.format) == 0;
+  }
+};
+
+// Whether the elements fill their span of memory, with the dimensions in any order.
+bool is_dense(const Operand& operand) {
+  int64_t span = 1;
+  while (span < operand.size) {
+    int64_t dim = 0;
+    while (dim < operand.rank && (operand.sizes[dim] == 1 || operand.strides[dim] != span)) ++dim;
+    if (dim == operand.rank) return false;
+    span *= operand.sizes[dim];
+  }
+  return true;
+}
+
+bool pairs_in_memory_order(const Operand& a, const Operand& b) {
+  if (a.contiguous && b.contiguous) return a.size == b.size;
+  if (a.rank != b.rank) return false;
+  for (int64_t dim = 0; dim < a.rank; ++dim) {
+    if (a.sizes[dim] != b.sizes[dim] || (a.sizes[dim] != 1 && a.strides[dim] != b.strides[dim])) return false;
+  }
+  return true;
+}
+
+// The words are those of the columns in `column_mask`, one column after another; the table starts as zeros.
+// Returns the tensors' common device, or kIrregular.
+int64_t pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask,
+                   int64_t table_address) {
+  auto* words = reinterpret_cast<int64_t*>(words_address);
+  auto* rows = reinterpret_cast<Row*>(table_address);
+  const Inspector inspector;
+  int64_t device = kIrregular;
+  for (int64_t index = 0; index < count; ++index) {
+    Operand first{}, operand{};
+    int64_t seen = 0;
+    for (int column = 0; column < kMaxColumns; ++column) {
+      if (!(column_mask >> column & 1)) continue;
+      const auto handle = reinterpret_cast<AtenTensorHandle>(words + seen * count + index);
+      if (!inspector.inspect(handle, remainder_mask >> column & 1 ? 4 : 3, operand)) return kIrregular;
+      if (device == kIrregular) device = operand.device;
+      if (seen++ == 0) {
+        first = operand;
+        if (!first.contiguous && !is_dense(first)) return kIrregular;
+      }
+      if (operand.device != device || !pairs_in_memory_order(first, operand)) return kIrregular;
+      rows[index].data[column] = operand.data;
+      rows[index].format[column] = operand.format;
+    }
+    rows[index].size = first.size;
+  }
+  return device;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(apex, CompositeExplicitAutograd, m) {
+  m.impl("_handle_word", TORCH_BOX(&handle_word));
+  m.impl("_pack_table", TORCH_BOX(&pack_table));
+}
+
+}  // namespace apex::bindings

@@ -1,0 +1,155 @@
+// The multi-tensor driver for CPUs: tiles of a fixed length, whose loops the compiler vectorises.
+// It is compiled once per instruction set, so everything here has internal linkage.
+#pragma once
+
+#if defined(APEX_CPU_F16C)
+#include <immintrin.h>
+#endif
+
+#include "core/multi_tensor.h"
+#include "cpu/schedule.h"
+
+namespace apex::cpu {
+namespace {
+
+#ifndef APEX_CPU_LANES
+#define APEX_CPU_LANES 32
+#endif
+constexpr int kTileLanes = APEX_CPU_LANES;
+using Values = Lanes<kTileLanes>;
+
+APEX_HD Values decode(const void* data, Format format) {
+  Values values;
+  const auto* narrow_data = static_cast<const uint16_t*>(data);
+  if (format == Format::kFloat32) {
+    for (int lane = 0; lane < kTileLanes; ++lane) values[lane] = static_cast<const float*>(data)[lane];
+  } else if (format != Format::kFloat16) {
+    for (int lane = 0; lane < kTileLanes; ++lane) values[lane] = widen(BFloat16{narrow_data[lane]});
+  } else {
+#if defined(APEX_CPU_F16C)
+    for (int lane = 0; lane < kTileLanes; lane += 8) {
+      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(narrow_data + lane));
+      _mm256_storeu_ps(&values[lane], _mm256_cvtph_ps(halves));
+    }
+#else
+    for (int lane = 0; lane < kTileLanes; ++lane) values[lane] = widen(Float16{narrow_data[lane]});
+#endif
+  }
+  return values;
+}
+
+APEX_HD void encode(const Values& values, void* data, Format format) {
+  auto* narrow_data = static_cast<uint16_t*>(data);
+  if (format == Format::kFloat32) {
+    for (int lane = 0; lane < kTileLanes; ++lane) static_cast<float*>(data)[lane] = values[lane];
+  } else if (format == Format::kBFloat16) {
+    for (int lane = 0; lane < kTileLanes; ++lane) narrow_data[lane] = narrow<BFloat16>(values[lane]).bits;
+  } else if (format == Format::kBits16) {
+    for (int lane = 0; lane < kTileLanes; ++lane)
+      narrow_data[lane] = static_cast<uint16_t>(bits_of(values[lane]) >> 16);
+  } else {
+#if defined(APEX_CPU_F16C)
+    for (int lane = 0; lane < kTileLanes; lane += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(&values[lane]), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(narrow_data + lane), halves);
+    }
+#else
+    for (int lane = 0; lane < kTileLanes; ++lane) narrow_data[lane] = narrow<Float16>(values[lane]).bits;
+#endif
+  }
+}
+
+// A tile that is not whole goes through a zero-padded buffer.
+template <class Norm, bool kWhole>
+struct Tile {
+  static constexpr int kLanes = kTileLanes;
+
+  struct Fetched {
+    Values lanes;
+    APEX_HD Values values() const { return lanes; }
+  };
+
+  const Row& row;
+  int64_t begin;
+  int count;
+  Values* totals;
+
+  APEX_HD char* address(int column) const {
+    return static_cast<char*>(row.data[column]) + begin * size_of(row.format[column]);
+  }
+
+  APEX_HD size_t bytes(int column) const { return static_cast<size_t>(count * size_of(row.format[column])); }
+
+  APEX_HD Fetched fetch(int column) const {
+    if (!row.data[column]) return {};
+    if constexpr (kWhole) {
+      return {decode(address(column), row.format[column])};
+    } else {
+      Padded buffer{};
+      memcpy(&buffer, address(column), bytes(column));
+      return {decode(&buffer, row.format[column])};
+    }
+  }
+
+  APEX_HD void store(int column, const Values& values) const {
+    if (!row.data[column]) return;
+    if constexpr (kWhole) {
+      encode(values, address(column), row.format[column]);
+    } else {
+      Padded buffer{};
+      encode(values, &buffer, row.format[column]);
+      memcpy(address(column), &buffer, bytes(column));
+    }
+  }
+
+  APEX_HD uint32_t index(int lane) const { return static_cast<uint32_t>(begin) + static_cast<uint32_t>(lane); }
+
+  APEX_HD void reduce(int result, const Values& values) const {
+    Values& total = totals[result];
+    for (int lane = 0; lane < (kWhole ? kLanes : count); ++lane) {
+      total[lane] = Norm::combine(total[lane], Norm::of(values[lane]));
+    }
+  }
+
+  union Padded {
+    float wide[kLanes];
+    uint16_t narrow[kLanes];
+  };
+};
+
+template <class Pass>
+void run_piece(const Row& shared_row, int64_t index, int64_t begin, int64_t end, const Arguments& arguments,
+               double* shares) {
+  using Norm = typename Pass::Norm;
+  // Sums move from fp32 lanes to a double this often, which keeps their error from growing with the piece.
+  constexpr int64_t kSpan = 128 * kTileLanes;
+  const Row row = shared_row;  // a local copy, which stores cannot alias
+  ArgumentReader reader{arguments, index};
+  const Pass pass(reader);
+  while (begin < end) {
+    Values totals[kMaxNorms] = {};
+    const int64_t span_end = end - begin < kSpan ? end : begin + kSpan;
+    for (; begin + kTileLanes <= span_end; begin += kTileLanes) {
+      Tile<Norm, true> tile{row, begin, kTileLanes, totals};
+      pass(tile);
+    }
+    if (begin < span_end) {
+      Tile<Norm, false> tile{row, begin, static_cast<int>(span_end - begin), totals};
+      pass(tile);
+      begin = span_end;
+    }
+    for (int norm = 0; norm < Pass::kNorms; ++norm) {
+      for (const double total : totals[norm].values) shares[norm] = Norm::combine(shares[norm], total);
+    }
+  }
+}
+
+template <class Pass>
+Kernel kernel_of() {
+  using Norm = typename Pass::Norm;
+  return {run_piece<Pass>, Pass::kNorms, [](double a, double b) { return Norm::combine(a, b); },
+          [](double total) { return Norm::finish(total); }};
+}
+
+}  // namespace
+}  // namespace apex::cpu

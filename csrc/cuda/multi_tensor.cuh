@@ -1,0 +1,160 @@
+// The multi-tensor driver for GPUs. The table travels as a kernel argument, so a launch needs no copy and a CUDA graph
+// captures it whole. Each block finds its row by binary search, and takes a few thousand elements of it.
+// Norms take a second kernel, which adds the blocks' shares in a fixed order.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/reduce.cuh"
+#include "cuda/status.cuh"
+#include "cuda/tile.cuh"
+
+namespace apex::cuda::multi_tensor {
+
+// What fits in the 32 KB that a kernel's arguments may take.
+#ifndef APEX_ROWS
+#define APEX_ROWS 512
+#endif
+constexpr int kRowsPerLaunch = APEX_ROWS;
+// Blocks of a pass with norms take more tiles beyond this many, so the workspace has a fixed size.
+#ifndef APEX_NORM_BLOCKS
+#define APEX_NORM_BLOCKS 16384
+#endif
+#ifndef APEX_MIN_TILES
+#define APEX_MIN_TILES 1
+#endif
+#ifndef APEX_MIN_BLOCKS
+#define APEX_MIN_BLOCKS 1
+#endif
+constexpr int kNormBlocks = APEX_NORM_BLOCKS;
+constexpr int kSharesPerNorm = kNormBlocks + kRowsPerLaunch;
+constexpr int kWorkspaceSize = kMaxNorms * kSharesPerNorm;
+
+struct Blocks {
+  int32_t first[kRowsPerLaunch + 1];  // row r has blocks [first[r], first[r + 1])
+  int32_t rows;
+  int64_t first_row;  // in the caller's table
+  int64_t elements_per_block;
+};
+
+struct Rows {
+  Row rows[kRowsPerLaunch];
+};
+
+// The slot after the last format says whether every column can be accessed in packs.
+constexpr int kAlignedSlot = kMaxColumns;
+
+inline Row with_alignment(Row row) {
+  uintptr_t misaligned = 0;
+  for (int column = 0; column < kMaxColumns; ++column) {
+    misaligned |= reinterpret_cast<uintptr_t>(row.data[column]) % (kPackLanes * size_of(row.format[column]));
+  }
+  row.format[kAlignedSlot] = static_cast<Format>(misaligned == 0);
+  return row;
+}
+
+template <class Norm, class T>
+__device__ __forceinline__ T block_total(T value) {
+  return block_reduce(value, [](T a, T b) { return Norm::combine(a, b); }, T{0});
+}
+
+template <class Pass>
+__global__ void __launch_bounds__(kThreads, APEX_MIN_BLOCKS)
+    run_pass(const __grid_constant__ Arguments arguments, float* shares, const __grid_constant__ Blocks blocks,
+             const __grid_constant__ Rows table) {
+  using Norm = typename Pass::Norm;
+  constexpr int kTileSize = kThreads * kPackLanes * Pass::kPacksPerThread;
+  const int block = static_cast<int>(blockIdx.x);
+
+  // The last row that starts at or before this block, which passes over empty ones.
+  int low = 0;
+  for (int high = blocks.rows; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (blocks.first[middle] <= block) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  const Row& row = table.rows[low];
+
+  float totals[kMaxNorms] = {};
+  ArgumentReader reader{arguments, blocks.first_row + low};
+  const Pass pass(reader);
+  if (arguments.skip.at(0) == 0) {
+    int64_t begin = (block - blocks.first[low]) * blocks.elements_per_block;
+    const int64_t end = min(begin + blocks.elements_per_block, row.size);
+    if (static_cast<bool>(row.format[kAlignedSlot])) {
+#pragma unroll 1
+      for (; begin + kTileSize <= end; begin += kTileSize) {
+        Tile<Norm, Pass::kPacksPerThread, true> tile{row, begin, kTileSize, totals};
+        pass(tile);
+      }
+    }
+    constexpr int kLooseSize = kThreads * kPackLanes;
+#pragma unroll 1
+    for (; begin < end; begin += kLooseSize) {
+      Tile<Norm, 1, false> tile{row, begin, static_cast<int>(min(end - begin, int64_t{kLooseSize})), totals};
+      pass(tile);
+    }
+  }
+
+  if constexpr (Pass::kNorms > 0) {
+    APEX_UNROLL
+    for (int norm = 0; norm < Pass::kNorms; ++norm) {
+      const float share = block_total<Norm>(totals[norm]);
+      if (threadIdx.x == 0) shares[norm * kSharesPerNorm + block] = share;
+    }
+  }
+}
+
+// The grid is rows by norms.
+template <class Norm>
+__global__ void __launch_bounds__(kThreads) finish_norms(const float* shares, const __grid_constant__ Blocks blocks,
+                                                         float* norms, int64_t all_rows, int32_t* nonfinite) {
+  const int row = static_cast<int>(blockIdx.x), norm = static_cast<int>(blockIdx.y);
+  double total = 0;
+  for (int block = blocks.first[row] + static_cast<int>(threadIdx.x); block < blocks.first[row + 1];
+       block += kThreads) {
+    total = Norm::combine(total, double{shares[norm * kSharesPerNorm + block]});
+  }
+  total = block_total<Norm>(total);
+  if (threadIdx.x == 0) {
+    const float result = Norm::finish(total);
+    norms[norm * all_rows + blocks.first_row + row] = result;
+    report_nonfinite(Lanes<1>{{result}}, nonfinite);
+  }
+}
+
+template <class Pass>
+Status launch(const Row* rows, int64_t count, const Arguments& arguments, float* workspace, cudaStream_t stream) {
+  constexpr int64_t kTileSize = kThreads * kPackLanes * Pass::kPacksPerThread;
+  constexpr int64_t kMostBlocks = Pass::kNorms > 0 ? kNormBlocks : 1 << 30;
+  Blocks blocks{};
+  Rows table{};
+  for (blocks.first_row = 0; blocks.first_row < count; blocks.first_row += kRowsPerLaunch) {
+    blocks.rows = static_cast<int32_t>(std::min<int64_t>(kRowsPerLaunch, count - blocks.first_row));
+    int64_t elements = 0;
+    for (int row = 0; row < blocks.rows; ++row) {
+      table.rows[row] = with_alignment(rows[blocks.first_row + row]);
+      elements += table.rows[row].size;
+    }
+    blocks.elements_per_block =
+        kTileSize * std::max<int64_t>(APEX_MIN_TILES, ceil_div(elements, kTileSize * kMostBlocks));
+    for (int row = 0; row < blocks.rows; ++row) {
+      const int64_t needed = ceil_div(table.rows[row].size, blocks.elements_per_block);
+      blocks.first[row + 1] = blocks.first[row] + static_cast<int32_t>(needed);
+    }
+    if (elements > 0) {
+      run_pass<Pass><<<blocks.first[blocks.rows], kThreads, 0, stream>>>(arguments, workspace, blocks, table);
+    }
+    if constexpr (Pass::kNorms > 0) {
+      finish_norms<typename Pass::Norm><<<dim3(blocks.rows, Pass::kNorms), kThreads, 0, stream>>>(
+          workspace, blocks, arguments.norms, count, arguments.nonfinite);
+    }
+    if (const Status status = last_launch(); status.error) return status;
+  }
+  return {};
+}
+
+}  // namespace apex::cuda::multi_tensor

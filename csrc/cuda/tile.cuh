@@ -1,0 +1,146 @@
+// One thread's share of a multi-tensor tile. A column's format is a uniform run-time branch, not a template.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/multi_tensor.h"
+
+namespace apex::cuda::multi_tensor {
+
+#ifndef APEX_THREADS
+#define APEX_THREADS 256
+#endif
+constexpr int kThreads = APEX_THREADS;
+// Elements per access: 16 bytes of fp32, 8 of the 16-bit formats.
+constexpr int kPackLanes = 4;
+
+// kPacked tiles are whole and aligned. The others go element by element, neighbouring threads taking neighbouring
+// elements, so a misaligned view is still coalesced.
+template <class Norm, int kPacks, bool kPacked>
+struct Tile {
+  static constexpr int kLanes = kPacks * kPackLanes;
+
+  // The bits as loaded: converting inside fetch() would make each column wait for the one before.
+  struct Fetched {
+    uint32_t words[kLanes];
+    Format format;
+
+    __device__ __forceinline__ uint16_t half(int lane) const {
+      if (!kPacked) return static_cast<uint16_t>(words[lane]);
+      const uint32_t pair = words[lane / kPackLanes * kPackLanes + lane % kPackLanes / 2];
+      return static_cast<uint16_t>(lane % 2 ? pair >> 16 : pair);
+    }
+
+    __device__ __forceinline__ Lanes<kLanes> values() const {
+      Lanes<kLanes> lanes;
+      if (format == Format::kFloat32) {
+        APEX_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = from_bits(words[lane]);
+      } else if (format == Format::kFloat16) {
+        APEX_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen(Float16{half(lane)});
+      } else {
+        APEX_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen(BFloat16{half(lane)});
+      }
+      return lanes;
+    }
+  };
+
+  const Row& row;
+  int64_t begin;
+  int count;
+  float* totals;
+
+  __device__ __forceinline__ static int offset(int lane) {
+    const int thread = static_cast<int>(threadIdx.x);
+    return kPacked ? (lane / kPackLanes * kThreads + thread) * kPackLanes + lane % kPackLanes
+                   : lane * kThreads + thread;
+  }
+
+  __device__ __forceinline__ bool holds(int lane) const { return kPacked || offset(lane) < count; }
+
+  __device__ __forceinline__ uint32_t index(int lane) const { return static_cast<uint32_t>(begin) + offset(lane); }
+
+  template <class Word>
+  __device__ __forceinline__ Word* address(int column, int lane) const {
+    return static_cast<Word*>(row.data[column]) + begin + offset(0) + (offset(lane) - offset(0));
+  }
+
+  template <class Word>
+  __device__ __forceinline__ void load(int column, uint32_t (&words)[kLanes]) const {
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kPacked ? kPackLanes : 1) {
+      const Word* source = address<Word>(column, lane);
+      if constexpr (!kPacked) {
+        if (holds(lane)) words[lane] = *source;
+      } else if constexpr (sizeof(Word) == 4) {
+        const uint4 pack = *reinterpret_cast<const uint4*>(source);
+        words[lane] = pack.x, words[lane + 1] = pack.y, words[lane + 2] = pack.z, words[lane + 3] = pack.w;
+      } else {
+        const uint2 pack = *reinterpret_cast<const uint2*>(source);
+        words[lane] = pack.x, words[lane + 1] = pack.y;
+      }
+    }
+  }
+
+  template <class Word>
+  __device__ __forceinline__ void save(int column, const uint32_t (&words)[kLanes]) const {
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kPacked ? kPackLanes : 1) {
+      Word* target = address<Word>(column, lane);
+      const uint32_t* word = words + lane;
+      if constexpr (!kPacked) {
+        if (holds(lane)) *target = static_cast<Word>(word[0]);
+      } else if constexpr (sizeof(Word) == 4) {
+        *reinterpret_cast<uint4*>(target) = make_uint4(word[0], word[1], word[2], word[3]);
+      } else {
+        *reinterpret_cast<uint2*>(target) = make_uint2(word[0] | word[1] << 16, word[2] | word[3] << 16);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Fetched fetch(int column) const {
+    Fetched fetched{{}, row.format[column]};
+    if (!row.data[column]) return fetched;
+    if (fetched.format == Format::kFloat32) {
+      load<uint32_t>(column, fetched.words);
+    } else {
+      load<uint16_t>(column, fetched.words);
+    }
+    return fetched;
+  }
+
+  __device__ __forceinline__ void store(int column, const Lanes<kLanes>& lanes) const {
+    if (!row.data[column]) return;
+    const Format format = row.format[column];
+    uint32_t words[kLanes];
+    if (format == Format::kFloat32) {
+      APEX_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) words[lane] = bits_of(lanes[lane]);
+      return save<uint32_t>(column, words);
+    }
+    if (format == Format::kBFloat16) {
+      APEX_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) words[lane] = narrow<BFloat16>(lanes[lane]).bits;
+    } else if (format == Format::kFloat16) {
+      APEX_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) words[lane] = narrow<Float16>(lanes[lane]).bits;
+    } else {
+      APEX_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) words[lane] = bits_of(lanes[lane]) >> 16;
+    }
+    save<uint16_t>(column, words);
+  }
+
+  __device__ __forceinline__ void reduce(int result, const Lanes<kLanes>& lanes) const {
+    float share = 0;
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (holds(lane)) share = Norm::combine(share, Norm::of(lanes[lane]));
+    }
+    totals[result] = Norm::combine(totals[result], share);
+  }
+};
+
+}  // namespace apex::cuda::multi_tensor

@@ -11,34 +11,43 @@ from apex import _native
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def _library_serves(device: torch.device) -> bool:
-    # An exported program has to run, and to be differentiable, where apex is not installed.
-    return not torch.compiler.is_exporting() and _native.serves(device)
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
-# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-_library_serves._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# Traced by torch.compile, is_exporting() says True. This mark has the compiler call the function instead; it is what
+# torch.compiler.assume_constant_result sets, without the second that importing the compiler takes.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def takes_function(*tensors: Tensor | None) -> bool:
+    """Whether an ``autograd.Function`` may run: in eager mode or under ``torch.compile``, on plain tensors.
+
+    Tensor subclasses, ``torch.func``, forward-mode AD, tracing and export all need ordinary operators. TorchScript
+    cannot compile this function, so a module asks ``torch.jit.is_scripting()`` first.
+    """
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            return False
+    return not (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_exporting()
+    )
 
 
 def on_kernel(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether our kernels take these tensors: plain ones, on one CUDA device, in no floating dtype but theirs.
-
-    Tracers and transforms that cannot see through an ``autograd.Function`` get False; ``torch.compile`` can.
-    TorchScript cannot compile this function, so a module asks ``torch.jit.is_scripting()`` first.
-    """
-    if not first.is_cuda or first.dtype not in _native.KERNEL_DTYPES or type(first) not in _PLAIN_TYPES:
+    """Whether our kernels run: `takes_function`, on one CUDA device, with no floating dtype but theirs."""
+    if not first.is_cuda or first.dtype not in _native.KERNEL_DTYPES or not takes_function(first, *others):
         return False
     device = first.device
     for tensor in others:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or tensor.device != device
-            or (tensor.dtype not in _native.KERNEL_DTYPES and tensor.is_floating_point())
+            tensor.device != device or (tensor.dtype not in _native.KERNEL_DTYPES and tensor.is_floating_point())
         ):
             return False
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    return _library_serves(device)
+    return _native.serves(device)
 
 
 def backward_on_kernel(grad: Tensor) -> bool:

@@ -1,0 +1,64 @@
+"""A norm's single passes with every argument checked, for the extension modules, whose callers run autograd."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from apex._ops import backend, norm, norm_rows
+
+
+@torch.no_grad()
+def forward(
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    mixed: bool = False,
+) -> list[Tensor]:
+    """Returns y, the means if centered, and rstd."""
+    shape = norm.checked_shape(x, normalized_shape, weight, bias)
+    dtype = norm.result_dtype(x.dtype, weight, mixed)
+    kernel = backend.on_kernel(x, weight, bias)
+    results = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
+    return [result for result in results if result is not None]
+
+
+def _checked_statistic(name: str, statistic: Tensor | None, saved: Tensor, shape: Sequence[int]) -> Tensor:
+    rows = math.prod(saved.shape[: -len(shape)])
+    if statistic is None or statistic.numel() != rows:
+        found = None if statistic is None else tuple(statistic.shape)
+        raise RuntimeError(
+            f"apex: a tensor of shape {tuple(saved.shape)} needs the forward's {name}, of shape {(rows,)}, not {found}"
+        )
+    return statistic.to(torch.promote_types(saved.dtype, torch.float32)).contiguous()
+
+
+@torch.no_grad()
+def backward(
+    dy: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    saved: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    from_output: bool,
+) -> list[Tensor]:
+    """Returns dx, then the gradient of each parameter given."""
+    shape = norm.checked_shape(saved, normalized_shape, weight, bias)
+    if dy.shape != saved.shape:
+        raise RuntimeError(f"apex: the gradient's shape {tuple(dy.shape)} must equal the input's {tuple(saved.shape)}")
+    rstd = _checked_statistic("inverse deviation", rstd, saved, shape)
+    mean = _checked_statistic("mean", mean, saved, shape) if centered and not from_output else None
+    dtype = norm.result_dtype(saved.dtype, None, False)
+    kernel = backend.on_kernel(saved, dy, mean, rstd, weight, bias)
+    results = norm_rows.backward(
+        dy, saved, mean, rstd, weight, bias, shape, eps, centered, bool(from_output), dtype, True, kernel
+    )
+    return [result for result in results if result is not None]

@@ -1,0 +1,185 @@
+"""One forward or backward pass of a norm, outside autograd, on the kernels or in PyTorch.
+
+Callers have checked the shapes. csrc/norm/norm.h has the formulas.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("apex", "FRAGMENT")
+_library.define(
+    "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
+    " Tensor(c!)? mean, Tensor(d!) rstd, int width, float eps) -> ()"
+)
+_library.define(
+    "norm_backward(Tensor dy, Tensor saved, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias, Tensor? dsum,"
+    " Tensor(a!) dx, Tensor(b!)? daddend, Tensor(c!)? dweight, Tensor(d!)? dbias, Tensor(e!) workspace, int width,"
+    " float eps, bool centered, bool from_output) -> ()"
+)
+_library.impl("norm_forward", lambda *args: None, "Meta")
+_library.impl("norm_backward", lambda *args: None, "Meta")
+_forward_op = torch.ops.apex.norm_forward.default
+_backward_op = torch.ops.apex.norm_backward.default
+
+# Each block of the backward kernel writes a row of partial sums. These bounds leave every GPU room to fill itself.
+_MAX_BLOCKS = 1024
+_MAX_PARTIAL_COLUMNS = 1 << 22
+
+Shape = tuple[int, ...]
+
+
+def _kernel_affine(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Contiguous, of one dtype, and no bias without a weight."""
+    if bias is None:
+        return None if weight is None else weight.contiguous(), None
+    if weight is None:
+        weight = torch.ones_like(bias)
+    elif weight.dtype != bias.dtype:
+        weight, bias = weight.float(), bias.float()
+    return weight.contiguous(), bias.contiguous()
+
+
+def _wide(parameter: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor | None:
+    return None if parameter is None else parameter.reshape(shape).to(dtype)
+
+
+def forward(
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    kernel: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+    """Returns y, x + addend in x's dtype (or None), the means (None unless centered) and rstd."""
+    x = x.contiguous()
+    if kernel and (size := x.numel()):
+        width = math.prod(shape)
+        weight, bias = _kernel_affine(weight, bias)
+        y = torch.empty_like(x, dtype=dtype)
+        rstd = x.new_empty(size // width, dtype=torch.float32)
+        mean = torch.empty_like(rstd) if centered else None
+        total = None
+        if addend is not None:
+            addend, total = addend.contiguous(), torch.empty_like(x)
+        _forward_op(x, addend, weight, bias, y, total, mean, rstd, width, eps)
+        return y, total, mean, rstd
+
+    total = None if addend is None else x + addend.contiguous()
+    wide = torch.promote_types(x.dtype, torch.float32)
+    x = (x if total is None else total).to(wide)
+    weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
+    if centered:
+        y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
+        mean = mean.flatten()
+    else:
+        mean, rstd = None, torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
+        y = x * rstd if weight is None else x * rstd * weight
+    return y if dtype == wide else y.to(dtype), total, mean, rstd.flatten()
+
+
+def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Tensor:
+    """Undoes the affine map, in at least fp32. The divisor keeps a magnitude of at least eps."""
+    unit = y.to(torch.promote_types(y.dtype, torch.float32))
+    weight, bias = _wide(weight, shape, unit.dtype), _wide(bias, shape, unit.dtype)
+    if bias is not None:
+        unit = unit - bias
+    if weight is None:
+        return unit
+    least = max(eps, torch.finfo(unit.dtype).tiny)
+    return unit / torch.where(weight < 0, weight.clamp(max=-least), weight.clamp(min=least))
+
+
+def per_row(statistic: Tensor, like: Tensor, shape: Shape) -> Tensor:
+    """A number per row, shaped to broadcast over the rows of `like`."""
+    return statistic.reshape(like.shape[: -len(shape)] + (1,) * len(shape))
+
+
+def backward(
+    dy: Tensor,
+    saved: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    centered: bool,
+    from_output: bool,
+    dtype: torch.dtype,
+    wants_affine: bool,
+    kernel: bool,
+    dsum: Tensor | None = None,
+    addend_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns dx + dsum in `dtype`, the same in `addend_dtype` (or None), dweight and dbias.
+
+    `saved` is x, or y if `from_output`. The last two results are None for an absent parameter, or unless wanted.
+    """
+    if kernel and (size := dy.numel()):
+        if saved.dtype != dy.dtype:  # a rare pair is widened, which loses nothing, to one that has a kernel
+            saved, dy = saved.float(), dy.float() if from_output else dy
+        dy, saved = dy.contiguous(), saved.contiguous()
+        width = math.prod(shape)
+        rows = size // width
+        gain, offset = _kernel_affine(weight, bias)
+        dx = torch.empty_like(dy, dtype=dtype)
+        daddend = None if addend_dtype is None else torch.empty_like(dy, dtype=addend_dtype)
+        dweight = torch.empty_like(gain) if wants_affine and gain is not None else None
+        dbias = torch.empty_like(offset) if wants_affine and offset is not None else None
+        blocks = 0 if dweight is None else min(rows, _MAX_BLOCKS, _MAX_PARTIAL_COLUMNS // width + 1)
+        workspace = rstd.new_empty(2 * (blocks * width + rows * (width // 1024)) + 4)
+        dsum = None if dsum is None else dsum.contiguous()
+        _backward_op(
+            dy, saved, mean, rstd, gain, offset, dsum, dx, daddend, dweight, dbias, workspace,
+            width, eps, centered, from_output,
+        )  # fmt: skip
+    else:
+        dx, dweight, dbias = _portable_backward(dy, saved, mean, rstd, weight, bias, shape, eps, centered, from_output)
+        dx = (dx if dsum is None else dx + dsum).contiguous()
+        dx, daddend = dx.to(dtype), None if addend_dtype is None else dx.to(addend_dtype)
+    if not wants_affine:
+        return dx, daddend, None, None
+    return dx, daddend, _gradient_of(weight, dweight), _gradient_of(bias, dbias)
+
+
+def _gradient_of(parameter: Tensor | None, grad: Tensor | None) -> Tensor | None:
+    if parameter is None or grad is None:
+        return None
+    if grad.dtype == parameter.dtype and grad.shape == parameter.shape:
+        return grad
+    return grad.reshape(parameter.shape).to(parameter.dtype)
+
+
+def _portable_backward(
+    dy: Tensor,
+    saved: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    centered: bool,
+    from_output: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    wide = torch.promote_types(saved.dtype, torch.float32)
+    dy, saved, rstd = dy.to(wide), saved.to(wide), per_row(rstd, saved, shape).to(wide)
+    weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
+    if mean is not None and saved.numel():
+        wanted = [True, weight is not None, bias is not None]
+        mean = per_row(mean, saved, shape).to(wide)
+        return torch.ops.aten.native_layer_norm_backward(dy, saved, shape, mean, rstd, weight, bias, wanted)
+
+    row = tuple(range(-len(shape), 0))
+    unit = unit_from_output(saved, weight, bias, shape, eps) if from_output else saved * rstd
+    w = dy if weight is None else dy * weight
+    dx = rstd * ((w - w.mean(row, keepdim=True) if centered else w) - unit * (w * unit).mean(row, keepdim=True))
+    dweight = None if weight is None else (dy * unit).sum_to_size(shape)
+    dbias = None if bias is None else dy.unsqueeze(0).sum_to_size(shape)  # a copy even where there is one row
+    return dx, dweight, dbias

@@ -1,0 +1,49 @@
+// How the row kernels share a matrix among threads. A row that is too long for its threads' registers is cut into
+// tiles. Within a tile, neighbouring threads make neighbouring accesses.
+#pragma once
+
+#include <stdint.h>
+
+#include <initializer_list>
+
+#include "core/launch.h"
+
+namespace apex {
+
+constexpr int kMaxRowThreads = 512;
+
+// Elements that a thread holds. Read singly, each takes a whole register, whatever its type.
+APEX_HD constexpr int elements_per_thread(int access_width) { return access_width == 1 ? 16 : 32; }
+
+// Elements per access: 16 bytes of the held type if every row starts on such a boundary, else 4 elements, else 1.
+inline int access_width(int64_t width, int element_size, std::initializer_list<const void*> buffers) {
+  uintptr_t address_bits = 0;
+  for (const void* buffer : buffers) address_bits |= reinterpret_cast<uintptr_t>(buffer);
+  if (address_bits % 16 != 0 || width % 4 != 0) return 1;
+  return element_size == 2 && width % 8 == 0 ? 8 : 4;
+}
+
+struct RowPlan {
+  int threads_per_row;  // a power of two up to a warp, or whole warps
+  int rows_per_block;   // a power of two
+  int tile_width;
+  int tiles;
+};
+
+// `block_threads` is the size to which short rows fill a block; it and `max_threads` are whole warps.
+constexpr RowPlan plan_rows(int64_t width, int access_width, int block_threads, int max_threads = kMaxRowThreads) {
+  const int held = elements_per_thread(access_width);
+  const int64_t needed = ceil_div(width, ceil_div(width, int64_t{held} * max_threads) * held);
+  int threads = 1;
+  if (needed > 32 || access_width == 1) {
+    threads = static_cast<int>(ceil_div(needed, 32)) * 32;
+  } else {
+    // Eight neighbours cover a cache line with each access, so short rows are spread over that many if they can be.
+    while (threads < needed || (threads < 8 && threads * access_width < width)) threads *= 2;
+  }
+  int rows = 1;
+  while (2 * rows * threads <= block_threads) rows *= 2;
+  return {threads, rows, threads * held, static_cast<int>(ceil_div(width, threads * held))};
+}
+
+}  // namespace apex

@@ -1,0 +1,238 @@
+// The engine under the norms and softmax: a thread's share of a row, held in registers as it was stored, and
+// reductions along a row. Blocks are (threads_per_row, rows_per_block); core/row_plan.h has the layout.
+#pragma once
+
+#include <type_traits>
+
+#include "core/row_plan.h"
+#include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
+
+namespace apex::cuda {
+
+// Threads work on pieces of this many elements, which take one access or several.
+constexpr int kPieceSize = 8;
+using PieceValues = float[kPieceSize];
+
+template <int kWidth>
+constexpr int kPieces = elements_per_thread(kWidth) / kPieceSize;
+
+// Where one of this thread's pieces lies in a tile whose columns from `end` on do not exist.
+template <int kWidth>
+struct Columns {
+  static constexpr int kAccesses = kPieceSize / kWidth;
+  int first, step, end;
+
+  __device__ __forceinline__ Columns(int piece, int end) : step(blockDim.x * kWidth), end(end) {
+    // Hides that the step is constant, or the compiler would keep every access's address in registers throughout.
+    asm volatile("" : "+r"(step));
+    first = piece * kAccesses * step + threadIdx.x * kWidth;
+    if constexpr (kWidth == 1) {
+      // Each warp takes a run of its own, so that all eight addresses are constant offsets from the first.
+      first += (kAccesses - 1) * (threadIdx.x - threadIdx.x % kWarpSize);
+      step = kWarpSize;
+    }
+  }
+
+  __device__ __forceinline__ bool has_element(int i) const { return i / kWidth * step + i % kWidth < end - first; }
+  __device__ __forceinline__ bool has(int access) const { return access * step < end - first; }
+  __device__ __forceinline__ bool any() const { return first < end; }
+};
+
+// How many of the columns before `limit` fall in the tile that starts at `start`.
+__device__ __forceinline__ int columns_in_tile(int64_t limit, int64_t start, int tile_width) {
+  return static_cast<int>(max(int64_t{0}, min(limit - start, int64_t{tile_width})));
+}
+
+// Activations pass by L1, which is left to what every row reads again: the weights.
+enum class Reuse { kOnce, kOften };
+
+template <int kBytes, Reuse kReuse>
+__device__ __forceinline__ void load_words(const void* address, uint32_t* words) {
+  if constexpr (kBytes > kPackBytes) {
+    load_words<kPackBytes, kReuse>(address, words);
+    load_words<kPackBytes, kReuse>(static_cast<const char*>(address) + kPackBytes, words + 4);
+  } else if constexpr (kBytes == 16 && kReuse == Reuse::kOnce) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+  } else if constexpr (kBytes == 16) {
+    const uint4 bits = *static_cast<const uint4*>(address);
+    words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 bits = *static_cast<const uint2*>(address);
+    words[0] = bits.x, words[1] = bits.y;
+  } else {
+    using Word = std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
+    words[0] = *static_cast<const Word*>(address);
+  }
+}
+
+template <int kBytes>
+__device__ __forceinline__ void store_words(void* address, const uint32_t* words) {
+  if constexpr (kBytes >= kPackBytes) {
+    APEX_UNROLL
+    for (int i = 0; i < kBytes / kPackBytes; ++i) {
+      static_cast<uint4*>(address)[i] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+    }
+  } else if constexpr (kBytes == 8) {
+    *static_cast<uint2*>(address) = make_uint2(words[0], words[1]);
+  } else {
+    using Word = std::conditional_t<kBytes == 4, uint32_t, uint16_t>;
+    *static_cast<Word*>(address) = static_cast<Word>(words[0]);
+  }
+}
+
+// `Piece{}` holds zeros, and so do the parts of a loaded piece that lie past the end of the row.
+template <class T, int kWidth>
+struct Piece {
+  static constexpr int kAccesses = kPieceSize / kWidth;
+  static constexpr int kAccessBytes = kWidth * sizeof(T);
+  static constexpr int kAccessWords = (kAccessBytes + 3) / 4;
+  uint32_t words[kAccesses * kAccessWords];
+
+  template <Reuse kReuse = Reuse::kOnce>
+  static __device__ __forceinline__ Piece load(const T* tile, Columns<kWidth> columns) {
+    Piece piece{};
+    APEX_UNROLL
+    for (int i = 0; i < kAccesses; ++i) {
+      const T* address = tile + columns.first + i * columns.step;
+      if (columns.has(i)) load_words<kAccessBytes, kReuse>(address, piece.words + i * kAccessWords);
+    }
+    return piece;
+  }
+
+  __device__ __forceinline__ void store(T* tile, Columns<kWidth> columns) const {
+    APEX_UNROLL
+    for (int i = 0; i < kAccesses; ++i) {
+      if (columns.has(i)) store_words<kAccessBytes>(tile + columns.first + i * columns.step, words + i * kAccessWords);
+    }
+  }
+
+  static __device__ __forceinline__ Piece of(const PieceValues& values) {
+    Piece piece;
+    APEX_UNROLL
+    for (int i = 0; i < kAccesses * kAccessWords; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        piece.words[i] = __float_as_uint(values[i]);
+      } else if constexpr (kWidth == 1) {
+        piece.words[i] = narrow_pair<T>(values[i], 0.0f);  // the paired conversion is the faster instruction
+      } else {
+        piece.words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    return piece;
+  }
+
+  __device__ __forceinline__ float operator[](int element) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[element]);
+    } else if constexpr (kWidth == 1) {
+      return widen_pair<T>(words[element]).x;
+    } else {
+      const float2 pair = widen_pair<T>(words[element / 2]);
+      return element % 2 ? pair.y : pair.x;
+    }
+  }
+
+  // For a piece of bytes.
+  __device__ __forceinline__ bool is_set(int element) const {
+    return kWidth == 1 ? words[element] : words[element / 4] & 0xffu << element % 4 * 8;
+  }
+
+  // Makes the compiler widen the piece afresh, where it would keep twice the registers from an earlier pass.
+  __device__ __forceinline__ void keep_packed() {
+    APEX_UNROLL
+    for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  }
+};
+
+// `dispatch` for the GPU. A type that no thread holds for long is a uniform branch, not a template parameter.
+template <class Function>
+__device__ __forceinline__ void visit(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) {
+    function(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    function(Float16{});
+  } else {
+    function(float{});
+  }
+}
+
+template <int kWidth>
+__device__ __forceinline__ void add_from(const void* matrix, DType dtype, int64_t offset, Columns<kWidth> columns,
+                                         PieceValues& values) {
+  visit(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const auto piece = Piece<T, kWidth>::load(static_cast<const T*>(matrix) + offset, columns);
+    APEX_UNROLL
+    for (int i = 0; i < kPieceSize; ++i) values[i] += piece[i];
+  });
+}
+
+template <int kWidth>
+__device__ __forceinline__ void store_to(void* matrix, DType dtype, int64_t offset, Columns<kWidth> columns,
+                                         const PieceValues& values) {
+  visit(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    Piece<T, kWidth>::of(values).store(static_cast<T*>(matrix) + offset, columns);
+  });
+}
+
+// Has a row's threads ask L2 for `count` elements, which keeps memory busy at no cost in registers.
+__device__ __forceinline__ void prefetch(const void* matrix, int element_size, int64_t offset, int count) {
+  constexpr int kStride = 64;
+  const char* start = static_cast<const char*>(matrix) + offset * element_size;
+#pragma unroll 1
+  for (int byte = threadIdx.x * kStride; byte < count * element_size; byte += blockDim.x * kStride) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+  }
+}
+
+// Reduces along each row of the block; all its threads must call. Two calls in a row must differ in `turn` (0 or 1)
+// or in the value's type, which saves a second barrier.
+template <class Value, class Combine>
+__device__ __forceinline__ Value row_reduce(Value value, Combine combine, Value identity, int turn) {
+  if (blockDim.x <= kWarpSize) return warp_reduce(value, combine, blockDim.x);
+  __shared__ Value of_warp[2][kMaxRowThreads / kWarpSize];
+  const unsigned warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  Value* of_row = of_warp[turn] + threadIdx.y * warps;
+  value = warp_reduce(value, combine);
+  if (lane == 0) of_row[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return warp_reduce(lane < warps ? of_row[lane] : identity, combine);
+}
+
+// The row of this thread in a grid made by `row_grid`; it may lie past the last.
+__device__ __forceinline__ int64_t row_of_thread() {
+  return (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y;
+}
+
+inline dim3 row_grid(int64_t rows, RowPlan plan) {
+  const int64_t blocks = ceil_div(rows, plan.rows_per_block), layers = ceil_div(blocks, INT32_MAX);
+  return {static_cast<unsigned>(ceil_div(blocks, layers)), static_cast<unsigned>(layers)};
+}
+
+inline dim3 row_block(RowPlan plan) {
+  return {static_cast<unsigned>(plan.threads_per_row), static_cast<unsigned>(plan.rows_per_block)};
+}
+
+// Calls `function` with the access width as a type, for a kernel that holds T.
+template <class T, class Function>
+auto dispatch_width(int width, Function&& function) {
+  if constexpr (sizeof(T) == 2) {
+    if (width == 8) return function(std::integral_constant<int, 8>{});
+  }
+  if (width == 4) return function(std::integral_constant<int, 4>{});
+  return function(std::integral_constant<int, 1>{});
+}
+
+// Likewise, with whether rows have several tiles: without the loops over them a kernel needs far fewer registers.
+template <class T, class Function>
+auto dispatch_layout(int width, RowPlan plan, Function&& function) {
+  return dispatch_width<T>(width, [&](auto constant) {
+    return plan.tiles > 1 ? function(constant, std::true_type{}) : function(constant, std::false_type{});
+  });
+}
+
+}  // namespace apex::cuda

@@ -1,0 +1,109 @@
+#include "cuda/exponential.cuh"
+#include "group_norm/walk.cuh"
+
+namespace apex::group_norm {
+namespace {
+
+using namespace cuda;
+
+constexpr int kSumBlocks = 4;  // on one multiprocessor
+constexpr int kSumInFlight = 4;
+constexpr int kApplyBlocks = 3;
+constexpr int kApplyInFlight = 4;
+constexpr int kApplySteps = 16;
+
+// Welford's form, which takes no difference of large sums.
+struct Moments {
+  float count, mean, squares;  // squares is Σ (x − mean)²
+};
+
+struct Merge {
+  __device__ __forceinline__ Moments operator()(const Moments& a, const Moments& b) const {
+    const float count = a.count + b.count, gap = b.mean - a.mean;
+    const float step = gap * (b.count / fmaxf(count, 1.0f));
+    return {count, a.mean + step, a.squares + b.squares + a.count * step * gap};
+  }
+};
+
+template <class A>
+__global__ void __launch_bounds__(kThreads, kSumBlocks) sum_kernel(const Problem problem, const Plan plan) {
+  const Walk<A, Pass::kSum> walk(problem, plan);
+  const auto* input = static_cast<const typename A::Element*>(problem.input);
+  Moments moments[A::kSize] = {};
+  float count = 0.0f;
+  walk.template for_each_step<kSumInFlight>([&](int64_t offset) { return A::Unit::load(input + offset); },
+                                            [&](const typename A::Unit& unit, int64_t) {
+                                              float values[A::kSize];
+                                              unit.unpack(values);
+                                              const float share = __fdividef(1.0f, ++count);
+                                              APEX_UNROLL
+                                              for (int i = 0; i < A::kSize; ++i) {
+                                                const float gap = values[i] - moments[i].mean;
+                                                moments[i].mean += gap * share;
+                                                moments[i].squares += gap * (values[i] - moments[i].mean);
+                                              }
+                                            });
+  APEX_UNROLL
+  for (int i = 0; i < A::kSize; ++i) {
+    moments[i].count = count;
+    if (i >= A::kChannels) moments[0] = Merge{}(moments[0], moments[i]);
+  }
+  walk.store_partials(problem, plan, moments, Merge{});
+}
+
+__global__ void __launch_bounds__(kCombineThreads) statistics_kernel(const Problem problem, int64_t slabs, float eps) {
+  const Moments total =
+      combine_group<Moments>(problem, slabs, [](const Moments& partial, int) { return partial; }, Merge{});
+  if (threadIdx.x != 0) return;
+  reinterpret_cast<float2*>(problem.statistics)[blockIdx.x] = {total.mean,
+                                                               1.0f / sqrtf(total.squares / total.count + eps)};
+}
+
+template <class A>
+__global__ void __launch_bounds__(kThreads, kApplyBlocks)
+    apply_kernel(const Problem problem, const Plan plan, typename A::Element* output) {
+  using T = typename A::Element;
+  const Walk<A, Pass::kApply> walk(problem, plan);
+  if (walk.count == 0) return;
+  Affine affines[A::kChannels];
+  walk.for_each_channel(problem,
+                        [&](int i, int64_t group) { affines[i] = Affine::of(problem, walk.channel + i, group); });
+  walk.template for_each_step<kApplyInFlight>(
+      [&](int64_t offset) { return A::Unit::load(static_cast<const T*>(problem.input) + offset); },
+      [&](const typename A::Unit& unit, int64_t offset) {
+        float values[A::kSize];
+        unit.unpack(values);
+        APEX_UNROLL
+        for (int i = 0; i < A::kSize; ++i) {
+          const Affine& affine = affines[i % A::kChannels];
+          values[i] = (values[i] - affine.mean) * affine.scale + affine.shift;
+        }
+        if (problem.silu) {
+          APEX_UNROLL
+          for (int i = 0; i < A::kSize; ++i) values[i] *= sigmoid_for<T>(values[i]);
+        }
+        A::Unit::of(values).store(output + offset);
+      });
+}
+
+}  // namespace
+
+Status forward(const Problem& problem, float eps, void* output, Stream stream) {
+  int multiprocessors = 0;
+  if (const Status status = count_multiprocessors(multiprocessors); status.error) return status;
+  return dispatch_access(problem, is_pack_aligned(problem.input) && is_pack_aligned(output), [&](auto access) {
+    using A = decltype(access);
+    const Plan sum = plan_to_sum<A>(problem, multiprocessors * kSumBlocks, kSumInFlight);
+    const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps);
+    const int64_t groups = problem.samples * problem.groups;
+    if (std::max({sum.blocks(problem), groups, apply.blocks(problem)}) > INT32_MAX) return kTooManyBlocks;
+    const auto queue = static_cast<cudaStream_t>(stream);
+    sum_kernel<A><<<static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, queue>>>(problem, sum);
+    statistics_kernel<<<static_cast<unsigned>(groups), kCombineThreads, 0, queue>>>(problem, sum.slabs, eps);
+    apply_kernel<A><<<static_cast<unsigned>(apply.blocks(problem)), kThreads, 0, queue>>>(
+        problem, apply, static_cast<typename A::Element*>(output));
+    return last_launch();
+  });
+}
+
+}  // namespace apex::group_norm

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 class NormModule(nn.Module):
     """Not a ``torch.nn.LayerNorm``: trainers choose weight decay by that type, so deriving from it changes results."""
 
-    weight: Tensor
+    if TYPE_CHECKING:  # TorchScript would hold a None parameter to the annotation
+        weight: Tensor
 
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float, elementwise_affine: bool, parameters: Sequence[str]

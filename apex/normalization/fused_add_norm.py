@@ -1,6 +1,7 @@
 """Norms that add a residual in the same pass."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.fx
@@ -34,7 +35,8 @@ def fused_add_rms_norm(
 class FusedAddLayerNorm(NormModule):
     """`fused_add_layer_norm` with the parameters, and so the checkpoints, of a `FusedLayerNorm`."""
 
-    bias: Tensor
+    if TYPE_CHECKING:
+        bias: Tensor
 
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float = 1e-5, elementwise_affine: bool = True

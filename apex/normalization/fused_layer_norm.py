@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.fx
@@ -211,7 +211,8 @@ class FusedLayerNorm(NormModule):
     With `memory_efficient`, backward works from the output, so the input need not be kept.
     """
 
-    bias: Tensor
+    if TYPE_CHECKING:
+        bias: Tensor
 
     def __init__(
         self,

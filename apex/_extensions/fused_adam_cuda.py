@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from apex._ops.multi_tensor import rules
-from apex._ops.multi_tensor.calls import checked_count
-from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._ops.multi_tensor.calls import checked_count, extension_function
+from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
 
@@ -16,7 +16,7 @@ _NAME = "fused_adam_cuda.adam"
 _COLUMNS = ("g", "p", "p_copy", "m", "v")
 
 
-@outside_graphs
+@extension_function
 def adam(
     p: Tensor, p_copy: Tensor, m: Tensor, v: Tensor, g: Tensor, lr: Scalar, beta1: Scalar, beta2: Scalar, eps: Scalar,
     grad_scale: Scalar, step: int, mode: int, bias_correction: int, decay: Scalar,

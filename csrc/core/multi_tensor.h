@@ -97,10 +97,12 @@ struct MaxNorm {
   APEX_HD static float finish(double total) { return static_cast<float>(total); }
 };
 
-// The defaults of a pass that computes no norm.
-struct Elementwise {
+// What a pass says of itself, unless it hides these with its own.
+struct PassDefaults {
   static constexpr int kNorms = 0;
   using Norm = L2Norm;
+  // A mask of the columns of its commonest rows, for which the CPU driver has a quicker fp32 loop; or none.
+  static constexpr int kUsualColumns = 0;
 };
 
 constexpr int kMaxNorms = 2;

@@ -18,6 +18,13 @@
 #define APEX_UNROLL
 #endif
 
+// Before a loop whose iterations do not depend on each other, whatever its pointers may alias.
+#if defined(_MSC_VER)
+#define APEX_INDEPENDENT __pragma(loop(ivdep))
+#else
+#define APEX_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #if defined(_WIN32)
 #define APEX_EXPORT __declspec(dllexport)
 #else

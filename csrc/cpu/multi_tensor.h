@@ -2,7 +2,7 @@
 // It is compiled once per instruction set, so everything here has internal linkage.
 #pragma once
 
-#if defined(APEX_CPU_F16C)
+#if defined(APEX_CPU_AVX2)
 #include <immintrin.h>
 #endif
 
@@ -12,10 +12,8 @@
 namespace apex::cpu {
 namespace {
 
-#ifndef APEX_CPU_LANES
-#define APEX_CPU_LANES 32
-#endif
-constexpr int kTileLanes = APEX_CPU_LANES;
+// With 16 or fewer, GCC unrolls the loops before it vectorises them, and then fails to.
+constexpr int kTileLanes = 32;
 using Values = Lanes<kTileLanes>;
 
 APEX_HD Values decode(const void* data, Format format) {
@@ -26,7 +24,7 @@ APEX_HD Values decode(const void* data, Format format) {
   } else if (format != Format::kFloat16) {
     for (int lane = 0; lane < kTileLanes; ++lane) values[lane] = widen(BFloat16{narrow_data[lane]});
   } else {
-#if defined(APEX_CPU_F16C)
+#if defined(APEX_CPU_AVX2)
     for (int lane = 0; lane < kTileLanes; lane += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(narrow_data + lane));
       _mm256_storeu_ps(&values[lane], _mm256_cvtph_ps(halves));
@@ -48,7 +46,7 @@ APEX_HD void encode(const Values& values, void* data, Format format) {
     for (int lane = 0; lane < kTileLanes; ++lane)
       narrow_data[lane] = static_cast<uint16_t>(bits_of(values[lane]) >> 16);
   } else {
-#if defined(APEX_CPU_F16C)
+#if defined(APEX_CPU_AVX2)
     for (int lane = 0; lane < kTileLanes; lane += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(&values[lane]), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(narrow_data + lane), halves);
@@ -59,14 +57,33 @@ APEX_HD void encode(const Values& values, void* data, Format format) {
   }
 }
 
-// A tile that is not whole goes through a zero-padded buffer.
+// A tile that is not whole goes through this.
+union Padded {
+  float wide[kTileLanes];
+  uint16_t narrow[kTileLanes];
+};
+
+constexpr Padded kZeros{};
+
 template <class Norm, bool kWhole>
 struct Tile {
   static constexpr int kLanes = kTileLanes;
 
+  // A CPU overlaps loads by itself, so nothing is read until the values are needed.
   struct Fetched {
-    Values lanes;
-    APEX_HD Values values() const { return lanes; }
+    const void* data;
+    Format format;
+    int count;
+
+    APEX_HD Values values() const {
+      if constexpr (kWhole) {
+        return decode(data, format);
+      } else {
+        Padded buffer{};
+        memcpy(&buffer, data, static_cast<size_t>(count * size_of(format)));
+        return decode(&buffer, format);
+      }
+    }
   };
 
   const Row& row;
@@ -74,21 +91,12 @@ struct Tile {
   int count;
   Values* totals;
 
-  APEX_HD char* address(int column) const {
+  APEX_HD void* address(int column) const {
     return static_cast<char*>(row.data[column]) + begin * size_of(row.format[column]);
   }
 
-  APEX_HD size_t bytes(int column) const { return static_cast<size_t>(count * size_of(row.format[column])); }
-
   APEX_HD Fetched fetch(int column) const {
-    if (!row.data[column]) return {};
-    if constexpr (kWhole) {
-      return {decode(address(column), row.format[column])};
-    } else {
-      Padded buffer{};
-      memcpy(&buffer, address(column), bytes(column));
-      return {decode(&buffer, row.format[column])};
-    }
+    return {row.data[column] ? address(column) : static_cast<const void*>(&kZeros), row.format[column], count};
   }
 
   APEX_HD void store(int column, const Values& values) const {
@@ -98,7 +106,7 @@ struct Tile {
     } else {
       Padded buffer{};
       encode(values, &buffer, row.format[column]);
-      memcpy(address(column), &buffer, bytes(column));
+      memcpy(address(column), &buffer, static_cast<size_t>(count * size_of(row.format[column])));
     }
   }
 
@@ -110,12 +118,64 @@ struct Tile {
       total[lane] = Norm::combine(total[lane], Norm::of(values[lane]));
     }
   }
-
-  union Padded {
-    float wide[kLanes];
-    uint16_t narrow[kLanes];
-  };
 };
+
+// One element of a row whose columns are the fp32 ones in kColumns. With no format to ask about, the loop over such
+// tiles vectorises whole and keeps its values in registers: Adam takes half the time that it does on the tiles above.
+template <int kColumns>
+struct PlainTile {
+  static constexpr int kLanes = 1;
+
+  struct Fetched {
+    float value;
+    APEX_HD Lanes<1> values() const { return {{value}}; }
+  };
+
+  const Row& row;
+  int64_t at;
+
+  APEX_HD static bool has(int column) { return kColumns >> column & 1; }
+  APEX_HD Fetched fetch(int column) const { return {has(column) ? static_cast<float*>(row.data[column])[at] : 0}; }
+  APEX_HD void store(int column, const Lanes<1>& lanes) const {
+    if (has(column)) static_cast<float*>(row.data[column])[at] = lanes[0];
+  }
+  APEX_HD uint32_t index(int /*lane*/) const { return static_cast<uint32_t>(at); }
+};
+
+// The hardware's prefetcher stops at each page's end; asking 2 KB ahead takes 6% off an Adam step.
+constexpr int kStretch = 64, kAhead = 512, kCacheLine = 16;  // in floats
+
+APEX_HD void prefetch([[maybe_unused]] const float* data, [[maybe_unused]] int64_t at, [[maybe_unused]] int64_t size) {
+#if defined(APEX_CPU_AVX2)
+  if (at + kAhead + kStretch > size) return;
+  for (int line = 0; line < kStretch; line += kCacheLine) {
+    _mm_prefetch(reinterpret_cast<const char*>(data + at + kAhead + line), _MM_HINT_T0);
+  }
+#endif
+}
+
+template <class Pass>
+APEX_HD bool run_if_plain(const Pass& pass, const Row& row, int64_t begin, int64_t end) {
+  using Plain = PlainTile<Pass::kUsualColumns>;
+  Row plain{};  // its formats are constants
+  for (int column = 0; column < kMaxColumns; ++column) {
+    if (Plain::has(column) != (row.data[column] != nullptr) || row.format[column] != Format::kFloat32) return false;
+    plain.data[column] = row.data[column];
+  }
+  while (begin < end) {
+    const int64_t stop = end - begin < kStretch ? end : begin + kStretch;
+    for (int column = 0; column < kMaxColumns; ++column) {
+      if (Plain::has(column)) prefetch(static_cast<const float*>(plain.data[column]), begin, row.size);
+    }
+    APEX_INDEPENDENT
+    for (int64_t at = begin; at < stop; ++at) {
+      Plain tile{plain, at};
+      pass(tile);
+    }
+    begin = stop;
+  }
+  return true;
+}
 
 template <class Pass>
 void run_piece(const Row& shared_row, int64_t index, int64_t begin, int64_t end, const Arguments& arguments,
@@ -126,6 +186,9 @@ void run_piece(const Row& shared_row, int64_t index, int64_t begin, int64_t end,
   const Row row = shared_row;  // a local copy, which stores cannot alias
   ArgumentReader reader{arguments, index};
   const Pass pass(reader);
+  if constexpr (Pass::kUsualColumns != 0) {
+    if (run_if_plain(pass, row, begin, end)) return;
+  }
   while (begin < end) {
     Values totals[kMaxNorms] = {};
     const int64_t span_end = end - begin < kSpan ? end : begin + kSpan;

@@ -7,6 +7,9 @@
 
 namespace apex::cuda::multi_tensor {
 
+#ifndef APEX_STORE
+#define APEX_STORE __stwb
+#endif
 #ifndef APEX_THREADS
 #define APEX_THREADS 256
 #endif
@@ -93,9 +96,10 @@ struct Tile {
       if constexpr (!kPacked) {
         if (holds(lane)) *target = static_cast<Word>(word[0]);
       } else if constexpr (sizeof(Word) == 4) {
-        *reinterpret_cast<uint4*>(target) = make_uint4(word[0], word[1], word[2], word[3]);
+        // A plain assignment gets split into four stores, which the compiler then shares with the other branches.
+        APEX_STORE(reinterpret_cast<uint4*>(target), make_uint4(word[0], word[1], word[2], word[3]));
       } else {
-        *reinterpret_cast<uint2*>(target) = make_uint2(word[0] | word[1] << 16, word[2] | word[3] << 16);
+        APEX_STORE(reinterpret_cast<uint2*>(target), make_uint2(word[0] | word[1] << 16, word[2] | word[3] << 16));
       }
     }
   }

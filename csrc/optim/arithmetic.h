@@ -14,10 +14,9 @@ APEX_HD Lanes<kLanes> times(Lanes<kLanes> lanes, float factor) {
 
 // y = factor * x, and with kWithNorm the norm of x.
 template <bool kWithNorm>
-struct Scale {
+struct Scale : PassDefaults {
   static constexpr int kPacksPerThread = APEX_SCALE_PACKS;
   static constexpr int kNorms = kWithNorm ? 1 : 0;
-  using Norm = L2Norm;
   float factor;
   int32_t* nonfinite;
 
@@ -36,7 +35,7 @@ struct Scale {
 };
 
 // z = a * x + b * y.
-struct Axpby : Elementwise {
+struct Axpby : PassDefaults {
   static constexpr int kPacksPerThread = 2;
   float a, b;
   bool check_x, check_y;
@@ -60,7 +59,7 @@ struct Axpby : Elementwise {
 
 // The norm of factor * x, for x in column 0 or 1. The factor comes first, so that scaled gradients do not overflow.
 template <class Kind>
-struct Measure {
+struct Measure : PassDefaults {
   static constexpr int kPacksPerThread = APEX_NORM_PACKS;
   static constexpr int kNorms = 1;
   using Norm = Kind;

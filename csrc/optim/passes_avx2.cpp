@@ -1,5 +1,5 @@
 // The passes for CPUs with AVX2 and F16C. The build adds those flags for files named *_avx2.cpp.
-#define APEX_CPU_F16C
+#define APEX_CPU_AVX2
 
 #include "cpu/multi_tensor.h"
 #include "optim/passes.h"

@@ -17,7 +17,7 @@ struct Proposal {
 };
 
 template <class Rule>
-struct RulePass {
+struct RulePass : PassDefaults {
   static constexpr int kPacksPerThread = APEX_UPDATE_PACKS;
   float grad_factor, step;
   Rule rule;
@@ -67,7 +67,8 @@ struct RulePass {
 
 // param -= lr * ratio * direction. The ratio is that of two given norms, or 1 if either is zero.
 template <class Rule>
-struct Update : RulePass<Rule>, Elementwise {
+struct Update : RulePass<Rule> {
+  static constexpr int kUsualColumns = 1 << kGrad | 1 << kParam | ((1 << Rule::kStates) - 1) << kFirstState;
   float rate;
   bool store_grad, stochastic;
   uint32_t noise_key;
@@ -119,7 +120,6 @@ struct Update : RulePass<Rule>, Elementwise {
 template <class Rule>
 struct Rehearse : RulePass<Rule> {
   static constexpr int kNorms = 2;
-  using Norm = L2Norm;
 
   APEX_HD explicit Rehearse(ArgumentReader& in) : RulePass<Rule>(in) {}
 
@@ -133,7 +133,7 @@ struct Rehearse : RulePass<Rule> {
 
 // Advances the state and leaves the direction in the companion column; the parameter stays.
 template <class Rule>
-struct StoreDirection : RulePass<Rule>, Elementwise {
+struct StoreDirection : RulePass<Rule> {
   APEX_HD explicit StoreDirection(ArgumentReader& in) : RulePass<Rule>(in) {}
 
   template <class Tile>

@@ -1,13 +1,38 @@
 """Checks the arguments that every `amp_C` function shares."""
 
-from collections.abc import Sequence
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
-from apex._ops.multi_tensor.operands import Operands
+from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 
 TensorLists = Sequence[Sequence[Tensor]]
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def extension_function(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Runs `function` outside graphs, after checking each argument that is annotated `Scalar`."""
+    scalars = [(at, name) for at, (name, kind) in enumerate(function.__annotations__.items()) if kind == Scalar]
+
+    @functools.wraps(function)
+    def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        for position, name in scalars:
+            value = args[position] if position < len(args) else kwargs.get(name, 0.0)
+            if isinstance(value, Tensor):
+                fault = value.numel() != 1 and f"has {value.numel()} elements"
+            else:
+                fault = not isinstance(value, (float, int, numbers.Real)) and f"is {value!r}"
+            if fault:
+                raise RuntimeError(f"{function.__name__}: {name} {fault}; pass a number or a tensor of one element")
+        return function(*args, **kwargs)
+
+    return outside_graphs(checked)
 
 
 def operands_of(

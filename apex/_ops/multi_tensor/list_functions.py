@@ -4,19 +4,18 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic
-from apex._ops.multi_tensor.calls import TensorLists, operands_of
-from apex._ops.multi_tensor.operands import outside_graphs
+from apex._ops.multi_tensor.calls import TensorLists, extension_function, operands_of
 from apex._ops.multi_tensor.table import Scalar
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, scale: Scalar) -> None:
     """Lists x, y: y = scale * x. Sets the flag if x is not finite."""
     if operands := operands_of("multi_tensor_scale", noop_flag, tensor_lists, (0, 1)):
         arithmetic.scale(operands, scale, noop_flag)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_axpby(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, a: Scalar, b: Scalar, arg_to_check: int
 ) -> None:
@@ -27,7 +26,7 @@ def multi_tensor_axpby(
         arithmetic.axpby(operands, a, b, noop_flag, (bool(arg_to_check != 1), bool(arg_to_check != 0)))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, per_tensor_python: bool | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -37,7 +36,7 @@ def multi_tensor_l2norm(
     return _results(each, noop_flag, per_tensor_python)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_unscale_l2norm(
     chunk_size: int,
     noop_flag: Tensor,
@@ -51,7 +50,7 @@ def multi_tensor_unscale_l2norm(
     return _results(each, noop_flag, per_tensor_python)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_l2norm_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, scale: Scalar, per_tensor_python: bool | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -66,7 +65,7 @@ def _results(each: Tensor | None, flag: Tensor, per_tensor: bool | None) -> tupl
     return torch.linalg.vector_norm(each, dim=0, keepdim=True), each if per_tensor else each.new_empty(0)
 
 
-@outside_graphs
+@extension_function
 def update_scale_hysteresis(
     current_scale: Tensor,
     growth_tracker: Tensor,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic, rules
-from apex._ops.multi_tensor.calls import TensorLists, checked_count, operands_of, per_tensor
-from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._ops.multi_tensor.calls import TensorLists, checked_count, extension_function, operands_of, per_tensor
+from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, clip_factor, rehearse, store_direction, update
 
@@ -20,7 +20,7 @@ _TWO_STATES_AND_OUTPUT = (0, 1, 4, 2, 3)
 _TWO_STATES_AND_MASTER = (0, 4, 1, 2, 3)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_adam(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, beta1: Scalar, beta2: Scalar,
     epsilon: Scalar, step: Scalar, mode: int, bias_correction: int, weight_decay: Scalar,
@@ -34,7 +34,7 @@ def multi_tensor_adam(
         update(operands, rule, Step(lr, checked_count(name, step, bias_correction)))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_adam_capturable(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, beta1: Scalar, beta2: Scalar,
     epsilon: Scalar, step: Scalar, mode: int, bias_correction: int, weight_decay: Scalar, inv_scale: Scalar,
@@ -50,7 +50,7 @@ def multi_tensor_adam_capturable(
         )
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_adam_capturable_master(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, beta1: Scalar, beta2: Scalar,
     epsilon: Scalar, step: Scalar, mode: int, bias_correction: int, weight_decay: Scalar, inv_scale: Scalar,
@@ -62,7 +62,7 @@ def multi_tensor_adam_capturable_master(
     multi_tensor_adam_capturable(chunk_size, noop_flag, tensor_lists, *settings)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_sgd(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, wd: Scalar, momentum: Scalar, dampening: Scalar,
     lr: Scalar, nesterov: bool, first_run: bool, wd_after_momentum: bool, scale: Scalar,
@@ -77,7 +77,7 @@ def multi_tensor_sgd(
         update(operands, rule, Step(lr, grad_factor=scale, skip=noop_flag))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_adagrad(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, epsilon: Scalar, mode: int,
     weight_decay: Scalar,
@@ -87,7 +87,7 @@ def multi_tensor_adagrad(
         update(operands, rules.Adagrad(*rules.decay(weight_decay, mode), epsilon), Step(lr))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_novograd(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, grad_norms: Tensor, lr: Scalar, beta1: Scalar,
     beta2: Scalar, epsilon: Scalar, step: Scalar, bias_correction: int, weight_decay: Scalar, grad_averaging: int,
@@ -106,7 +106,7 @@ def multi_tensor_novograd(
         grad_norms.copy_(blended.view_as(grad_norms))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_lamb(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, beta1: Scalar, beta2: Scalar,
     epsilon: Scalar, step: Scalar, bias_correction: int, weight_decay: Scalar, grad_averaging: int, mode: int,
@@ -121,7 +121,7 @@ def multi_tensor_lamb(
         _lamb(operands, rule, Step(lr, count, factor), noop_flag, weight_decay, use_nvlamb_python)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_lamb_mp(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, lr: Scalar, beta1: Scalar, beta2: Scalar,
     epsilon: Scalar, step: Scalar, bias_correction: int, weight_decay: Scalar, grad_averaging: int, mode: int,
@@ -154,7 +154,7 @@ def _trusted(norms: Tensor, weight_decay: Scalar, nvlamb: object) -> Tensor:
     return norms if weight_decay else torch.zeros_like(norms)
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_lamb_stage1_cuda(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, per_tensor_decay: Tensor, step: Scalar,
     beta1: Scalar, beta2: Scalar, epsilon: Scalar, global_grad_norm: Scalar, max_global_grad_norm: Scalar | None,
@@ -168,7 +168,7 @@ def multi_tensor_lamb_stage1_cuda(
         store_direction(operands, rules.Adam.of(decays, betas, epsilon, True), Step(0.0, count, factor))
 
 
-@outside_graphs
+@extension_function
 def multi_tensor_lamb_stage2_cuda(
     chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, per_tensor_param_norm: Tensor,
     per_tensor_update_norm: Tensor, lr: Scalar, weight_decay: Scalar, use_nvlamb_python: bool | None = None,

@@ -1,0 +1,127 @@
+"""Master weights, remainders and stochastic rounding."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from apex import _native
+from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb, FusedSGD
+from tests.optimizers.table import assert_equal, clones, every_class, make_params, random_grads, take_step, with_masters
+
+
+def beside_fp32(entry, params, **options):
+    """Steps `params`, and fp32 copies of them, on the same gradients."""
+    wide = [param.detach().float().clone() for param in params]
+    optimizer, wide_optimizer = entry.build(params, **options), entry.build(wide)
+    for _ in range(4):
+        grads = random_grads(params)
+        take_step(optimizer, grads)
+        take_step(wide_optimizer, [grad.float() for grad in grads])
+    return optimizer, wide
+
+
+@every_class
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_masters_train_exactly_as_fp32(entry, dtype, device, backend):
+    params = make_params(device, (dtype, dtype, torch.float32))
+    optimizer, wide = beside_fp32(entry, params, **with_masters(entry, dtype))
+    assert_equal([optimizer.state[param].get("master_param", param) for param in params], wide)
+    assert_equal(params, [want.to(param.dtype) for param, want in zip(params, wide, strict=True)])
+
+
+@every_class
+def test_remainders_hold_the_fp32_value_exactly(entry, device, backend):
+    params = make_params(device, (torch.bfloat16, torch.bfloat16, torch.float32))
+    optimizer, wide = beside_fp32(entry, params, bf16_mode="remainder")
+    for param, want in zip(params, wide, strict=True):
+        remainder = optimizer.state[param].get("param_remainder", 0)
+        assert_equal(param.detach().float().view(torch.int32) + remainder, want.view(torch.int32))
+        assert ((param - want).abs() <= (want.to(param.dtype) - want).abs()).all()
+
+
+def test_small_steps_reach_a_bf16_parameter_through_its_master(device, backend):
+    param = torch.ones(1, dtype=torch.bfloat16, device=device)
+    optimizer = FusedAdam([param], lr=1e-4, capturable=True, master_weights=True)
+    for _ in range(100):
+        take_step(optimizer, [torch.ones_like(param)])
+    assert optimizer.param_groups_master[0]["params"][0].item() == pytest.approx(0.99, abs=1e-5)
+    assert param.item() == 0.98828125
+
+
+def test_masters_are_taken_late_and_listed_by_group(device):
+    half, full = torch.zeros(2, dtype=torch.float16, device=device), torch.zeros(2, device=device)
+    adam = FusedAdam([{"params": [half, full]}, {"params": []}], master_weights=True)
+    lamb = FusedMixedPrecisionLamb([half, full], reduced_precision_dtype=torch.float16)
+    half.fill_(3)
+    (master, own), none = (group["params"] for group in adam.param_groups_master)
+    assert (master.dtype, master.tolist(), none) == (torch.float32, [3, 3], [])
+    assert own is full
+    assert_equal(lamb.param_groups_full_precision, [{"params": [master, None]}])
+    assert FusedAdam([half]).param_groups_master == [{"params": [None]}]
+
+
+@pytest.mark.parametrize("mode", ["remainder", "stochastic"])
+def test_special_values_survive_rounding(mode, device, backend):
+    values = [torch.nan, torch.inf, -torch.inf, 0.0, 1.0]
+    param = torch.zeros(5, dtype=torch.bfloat16, device=device)
+    take_step(FusedSGD([param], lr=1.0, bf16_mode=mode), [-param.new_tensor(values)])
+    assert_equal(param, param.new_tensor(values))
+
+
+def test_zeroing_a_weight_beside_its_remainder(device, backend):
+    param = torch.ones(2, dtype=torch.bfloat16, device=device)
+    optimizer = FusedSGD([param], lr=1e-4, bf16_mode="remainder")
+    take_step(optimizer, [param.new_tensor([1, -1])])
+    param.zero_()
+    take_step(optimizer, [torch.zeros_like(param)])
+    assert param.tolist() == [0, 0]
+
+
+@given(fraction=st.floats(0.02, 0.98), sign=st.sampled_from([1, -1]), seed=st.integers(-(2**63), 2**63))
+def test_stochastic_rounding_is_unbiased(fraction, sign, seed, device, backend):
+    param = torch.full((40_000,), sign, dtype=torch.bfloat16, device=device)
+    take_step(FusedSGD([param], lr=fraction / 128, bf16_mode="stochastic", seed=seed), [-param])
+    moved = (param.abs().float() - 1) * 128
+    assert set(moved.tolist()) == {0, 1}
+    assert moved.mean().item() == pytest.approx(fraction, abs=0.0125)  # five standard deviations
+
+
+def stochastic_rounds(device, seed, steps=2):
+    """Which elements each step rounds up, from exactly halfway, in two tensors."""
+    params = [torch.ones(50, 60, dtype=torch.bfloat16, device=device).t() for _ in range(2)]
+    optimizer, rounds = FusedSGD(params, lr=1 / 256, bf16_mode="stochastic", seed=seed), []
+    for _ in range(steps):
+        take_step(optimizer, [-param.fill_(1) for param in params])
+        rounds += [(param > 1).flatten().cpu() for param in params]
+    return torch.stack(rounds)
+
+
+def test_stochastic_rounding_is_independent_across_steps_tensors_and_seeds(device, backend):
+    rounds = torch.cat([stochastic_rounds(device, seed) for seed in (0, 1)]).float()
+    assert (torch.corrcoef(rounds) - torch.eye(8)).abs().max() < 0.08
+
+
+def test_replicas_round_alike_whatever_their_device_and_generator(device, backend, monkeypatch):
+    rounds = stochastic_rounds(device, seed=7)
+    torch.manual_seed(123)
+    monkeypatch.setattr(_native, "serves", lambda device: False)
+    assert_equal(stochastic_rounds("cpu", seed=7), rounds)
+
+
+@pytest.mark.parametrize(("mode", "want"), [("nearest", 1.0), ("remainder", 0.9), ("stochastic", 0.9)])
+def test_updates_below_bf16s_resolution_add_up(mode, want, device, backend):
+    param = torch.ones(2000, dtype=torch.bfloat16, device=device)
+    optimizer = FusedAdam([param], lr=1e-3, bf16_mode=mode)
+    for _ in range(100):
+        take_step(optimizer, [torch.ones_like(param)])
+    assert param.float().mean().item() == pytest.approx(want, abs=2e-3)
+
+
+def test_bf16_modes_leave_other_dtypes_alone(device, backend):
+    params = make_params(device, (torch.float16, torch.float32))
+    grads = random_grads(params)
+    results = {mode: clones(params) for mode in ("nearest", "remainder", "stochastic")}
+    for mode, tensors in results.items():
+        take_step(FusedAdam(tensors, bf16_mode=mode), grads)
+        assert_equal(tensors, results["nearest"])

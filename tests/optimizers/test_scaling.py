@@ -1,0 +1,167 @@
+"""Unscaling, clipping and skipping inside the step."""
+
+import copy
+
+import pytest
+import torch
+
+from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb, FusedSGD
+from tests.optimizers.table import (
+    assert_equal,
+    assert_follows,
+    clones,
+    every_class,
+    make_params,
+    no_host_sync,
+    random_grads,
+    set_grads,
+    take_step,
+)
+from tests.reference.optimizers import assert_near
+
+
+def poisoned(grads, value):
+    grads = [grad.clone() for grad in grads]
+    grads[-2].view(-1)[-1] = value
+    return grads
+
+
+@every_class
+@pytest.mark.parametrize("limit", [0.5, 1e4])
+def test_unscales_and_clips_without_touching_gradients(entry, limit, device, backend):
+    params = make_params(device)
+    optimizer = entry.build([{"params": params[:3]}, {"params": params[3:]}], max_grad_norm=limit)
+    model = entry.build_reference(params, max_grad_norm=limit)
+    optimizer.grad_scale = torch.tensor(1024.0, device=device)
+    for _ in range(3):
+        grads = random_grads(params)
+        set_grads(optimizer, [grad * 1024 for grad in grads])
+        with no_host_sync(device):
+            optimizer.step()
+        model.step(grads)
+        assert_equal([param.grad for param in params], [grad * 1024 for grad in grads])
+        assert_near(optimizer.grad_norm, torch.cat([grad.double().flatten() for grad in grads]).norm())
+    assert_follows(params, model)
+
+
+@every_class
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_skipped_step_is_as_if_never_taken(entry, value, device, backend):
+    params = make_params(device, (torch.float32, torch.bfloat16))
+    twins = clones(params)
+    skipping, steady = (entry.build(tensors, max_grad_norm=5.0, bf16_mode="stochastic") for tensors in (params, twins))
+    for _ in range(3):  # the first step is skipped too
+        grads = random_grads(params)
+        take_step(skipping, poisoned(grads, value))
+        assert not skipping.grad_norm.isfinite()
+        assert_equal(params, twins)
+        take_step(skipping, grads)
+        take_step(steady, grads)
+    assert_equal(params, twins)
+    assert_equal(skipping.state_dict()["state"], steady.state_dict()["state"])
+    assert skipping.state_dict()["param_groups"][0]["step"] == 3
+
+
+@every_class
+def test_a_checkpoint_after_only_skipped_steps_resumes_as_new(entry, device, backend):
+    params = make_params(device)
+    twins, grads = clones(params), random_grads(params)
+    skipping, resumed = entry.build(params, max_grad_norm=5.0), entry.build(params, max_grad_norm=5.0)
+    take_step(skipping, poisoned(grads, torch.inf))
+    resumed.load_state_dict(copy.deepcopy(skipping.state_dict()))
+    take_step(resumed, grads)
+    take_step(entry.build(twins, max_grad_norm=5.0), grads)
+    assert_equal(params, twins)
+
+
+@every_class
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler_needs_no_sync(entry, unscale_first, device, backend):
+    params = make_params(device)
+    optimizer, model = entry.build(params), entry.build_reference(params)
+    scaler = torch.amp.GradScaler(device.type, init_scale=256.0)
+    for overflows in (True, False, True, False):
+        grads = random_grads(params)
+        set_grads(optimizer, scaler.scale(poisoned(grads, torch.inf) if overflows else grads))
+        with no_host_sync(device):
+            if unscale_first:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        if not overflows:
+            model.step(grads)
+        assert_follows(params, model)
+    assert scaler.get_scale() == 64
+    if not optimizer.max_grad_norm:
+        assert_equal([param.grad for param in params], grads)
+
+
+def test_sgd_after_an_overflow_in_its_first_step(device, backend):
+    param = torch.ones(1, device=device, requires_grad=True)
+    optimizer, scaler, seen = FusedSGD([param], lr=0.1, momentum=0.9), torch.amp.GradScaler(device.type), []
+    for grad in (torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * grad).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        seen.append(param.item())
+    assert seen == pytest.approx([1, 0.9])
+
+
+@pytest.mark.parametrize("kind", [FusedAdam, FusedMixedPrecisionLamb])
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_a_scaler_passed_to_step(kind, unscale_first, device):
+    params = make_params(device)
+    twins, scaler = clones(params), torch.amp.GradScaler(device.type, init_scale=256.0)
+    optimizer, grads = kind(params), random_grads(params)
+    for given in (poisoned(grads, torch.nan), grads):
+        set_grads(optimizer, scaler.scale(given))
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        optimizer.step(grad_scaler=scaler)
+        scaler.update()
+    take_step(kind(twins), grads)
+    torch.testing.assert_close(params, twins)
+    assert scaler.get_scale() == 128
+
+
+def test_a_subclass_with_its_own_step_gets_unscaled_gradients(device):
+    class Plain(FusedAdam):
+        def step(self, closure=None, grad_scaler=None):
+            self.seen = self.param_groups[0]["params"][0].grad.item()
+
+    param = torch.ones(1, device=device, requires_grad=True)
+    optimizer, scaler = Plain([param]), torch.amp.GradScaler(device.type)
+    scaler.scale(param.sum() * 3).backward()
+    scaler.step(optimizer)
+    assert optimizer.seen == 3
+
+
+def test_huge_scaled_gradients_do_not_overflow_the_norm(device, backend):
+    param = torch.zeros(4, device=device)
+    optimizer = FusedSGD([param], lr=1.0, max_grad_norm=torch.inf)
+    optimizer.grad_scale = 2.0**80
+    take_step(optimizer, [torch.full_like(param, 2.0**80)])
+    assert optimizer.grad_norm == 2
+    assert param.tolist() == [-1] * 4
+
+
+def test_an_assigned_count_is_honoured_once_it_lives_on_the_device(device, backend):
+    params = make_params(device)
+    optimizer = FusedAdam(params, max_grad_norm=1.0)
+    take_step(optimizer, random_grads(params))
+    assert optimizer.param_groups[0]["step"].device == device
+    optimizer.param_groups[0]["step"] = 41
+    optimizer.step()
+    count = optimizer.state_dict()["param_groups"][0]["step"]
+    assert (count, type(count)) == (42, int)
+
+
+def test_sgd_divides_by_its_most_recent_scale_once(device, backend):
+    param = torch.zeros(1, device=device)
+    optimizer = FusedSGD([param], lr=1.0)
+    optimizer.most_recent_scale, optimizer.scale_set_by_backward = 4.0, True
+    for _ in range(2):
+        take_step(optimizer, [torch.ones_like(param)])
+    assert param.item() == -1.25
+    assert not optimizer.scale_set_by_backward

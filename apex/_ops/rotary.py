@@ -13,7 +13,7 @@ from apex._ops import backend
 _library = torch.library.Library("apex", "FRAGMENT")
 _library.define(
     "rotate(Tensor input, Tensor cosines, Tensor? sines, Tensor? column_cosines, Tensor? column_sines, Tensor? starts,"
-    " SymInt image_width, bool backward, Tensor(a!) output) -> ()"
+    " SymInt image_width, int token_dim, bool backward, Tensor(a!) output) -> ()"
 )
 _library.impl("rotate", lambda *args: None, "Meta")
 
@@ -116,13 +116,9 @@ def _rotate(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backwa
 
 def _launch(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backward: bool) -> Tensor:
     output = x.new_empty(x.shape)
-    source, target = x if x.stride(-1) == 1 else x.contiguous(), output
-    if x.dim() == 3:
-        source, target = source[:, None], target[:, None]
-    elif token_dim == 1:
-        source, target = source.transpose(0, 1), target.transpose(0, 1)
+    source = x if x.stride(-1) == 1 else x.contiguous()
     dense_tables = [None if table is None else table.contiguous() for table in tables]
-    torch.ops.apex.rotate.default(source, *dense_tables, image_width, backward, target)
+    torch.ops.apex.rotate.default(source, *dense_tables, image_width, token_dim, backward, output)
     return output
 
 

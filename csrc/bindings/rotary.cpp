@@ -7,11 +7,12 @@
 namespace apex::bindings {
 namespace {
 
-// A dimension of size 1 may have any stride, which must not be taken for misalignment.
-rotary::Strides strides_of(const Operands& operands, const Tensor& tensor) {
-  const auto stride = [&](int dim) { return tensor.size(dim) > 1 ? tensor.stride(dim) : 0; };
-  operands.require(tensor.size(3) <= 1 || stride(3) == 1 || tensor.numel() == 0, "adjacent channels");
-  return {stride(0), stride(1), stride(2)};
+// Tokens are dimension 0 or 1, and the batch is the other; a 3-D tensor has no batch.
+rotary::Strides strides_of(const Operands& operands, const Tensor& tensor, int64_t token_dim) {
+  // A dimension of size 1 may have any stride, which must not be taken for misalignment.
+  const auto stride = [&](int64_t dim) { return tensor.size(dim) > 1 ? tensor.stride(dim) : 0; };
+  operands.require(tensor.size(-1) <= 1 || stride(-1) == 1 || tensor.numel() == 0, "adjacent channels");
+  return {stride(token_dim), tensor.dim() == 4 ? stride(1 - token_dim) : 0, stride(-2)};
 }
 
 rotary::Table table_of(const Operands& operands, const Tensor& cosines, const std::optional<Tensor>& sines,
@@ -22,27 +23,29 @@ rotary::Table table_of(const Operands& operands, const Tensor& cosines, const st
 }
 
 void rotate(Tensor input, Tensor cosines, std::optional<Tensor> sines, std::optional<Tensor> column_cosines,
-            std::optional<Tensor> column_sines, std::optional<Tensor> starts, int64_t image_width, bool backward,
-            Tensor output) {
+            std::optional<Tensor> column_sines, std::optional<Tensor> starts, int64_t image_width, int64_t token_dim,
+            bool backward, Tensor output) {
   const Operands operands("rotate", input);
-  operands.require(input.dim() == 4 && have_same_shape_and_dtype(input, output), "a 4-D input, and an output like it");
-  operands.require(input.size(3) <= INT32_MAX / 2, "heads of fewer than 2^30 channels");
+  operands.require(have_same_shape_and_dtype(input, output), "an output like its input");
+  operands.require(token_dim == 0 ? input.dim() == 3 || input.dim() == 4 : token_dim == 1 && input.dim() == 4,
+                   "tokens, an optional batch, heads and channels");
+  operands.require(input.size(-1) <= INT32_MAX / 2, "heads of fewer than 2^30 channels");
   operands.require(column_cosines.has_value() == (image_width > 0), "column tables exactly if there is an image width");
   const int64_t width = cosines.size(-1);
-  operands.require(width % 2 == 0 && width * (column_cosines ? 2 : 1) <= input.size(3),
+  operands.require(width % 2 == 0 && width * (column_cosines ? 2 : 1) <= input.size(-1),
                    "tables of an even width that fits a head");
 
   rotary::Problem problem = {};
   problem.input = operands.data(input, "input");
   problem.output = operands.data(output, "output");
   problem.dtype = dtype_of(input);
-  problem.tokens = input.size(0);
-  problem.batch = input.size(1);
-  problem.heads = input.size(2);
-  problem.channels = static_cast<int>(input.size(3));
+  problem.tokens = input.size(token_dim);
+  problem.batch = input.dim() == 4 ? input.size(1 - token_dim) : 1;
+  problem.heads = input.size(-2);
+  problem.channels = static_cast<int>(input.size(-1));
   problem.pairs = static_cast<int>(width / 2);
-  problem.input_strides = strides_of(operands, input);
-  problem.output_strides = strides_of(operands, output);
+  problem.input_strides = strides_of(operands, input, token_dim);
+  problem.output_strides = strides_of(operands, output, token_dim);
   problem.backward = backward;
   problem.tables[0] = table_of(operands, cosines, sines, width);
   if (column_cosines) problem.tables[1] = table_of(operands, *column_cosines, column_sines, width);

@@ -72,10 +72,12 @@ struct Running {
     Pack<T> packs[kPacks];
     APEX_UNROLL
     for (int i = 0; i < kPacks; ++i) packs[i] = Pack<T>::load(first + i * stride * kSize);
-    float logits[kPacks * kSize];
     APEX_UNROLL
-    for (int i = 0; i < kPacks; ++i) packs[i].unpack(logits + i * kSize);
-    add(logits);
+    for (int i = 0; i < kPacks; ++i) {
+      float logits[kSize];
+      packs[i].unpack(logits);
+      add(logits);
+    }
   }
 };
 
@@ -85,7 +87,7 @@ __device__ __forceinline__ bool is_padding(const Problem& problem, int64_t label
 
 // `threads_per_row` is the whole block, or a power of two within a warp.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     forward_kernel(const Problem problem, float* losses, int threads_per_row) {
   const int lane = threadIdx.x % threads_per_row;
   const int64_t row = int64_t{blockIdx.x} * (blockDim.x / threads_per_row) + threadIdx.x / threads_per_row;
@@ -139,7 +141,7 @@ __device__ __forceinline__ Pack<T> load_anywhere(const T* address) {
 
 // A block takes one tile of a long row, or several short rows.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     backward_kernel(const Problem problem, const float* grad_losses, T* grad_logits, unsigned tiles_per_row) {
   constexpr int kSize = Pack<T>::kSize;
   const int64_t row = int64_t{blockIdx.x / tiles_per_row} * blockDim.y + threadIdx.y;

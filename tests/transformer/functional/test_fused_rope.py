@@ -178,7 +178,7 @@ def test_extension_module(device):
         ("_thd", fused_apply_rotary_pos_emb_thd, x[0], (starts, freqs)),
         (
             "_2d",
-            lambda x, *rest: fused_apply_rotary_pos_emb_2d(x.flatten(1, 2), 2, 3, *rest),
+            lambda x, *tables: fused_apply_rotary_pos_emb_2d(x.flatten(1, 2), 2, 3, *tables),
             x.unflatten(1, (2, 3)),
             image_tables,
         ),

@@ -7,15 +7,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Literal
 
 import torch
-from apex.optimizers import FusedAdam
 
 import corpus
+from apex.optimizers import FusedAdam
 from byte_gpt import ByteGPT, as_tokens, random_windows
 
 # The model's dtype, and how FusedAdam writes an update to a bf16 weight.
-PRECISIONS = {
+PRECISIONS: dict[str, tuple[torch.dtype, Literal["nearest", "remainder", "stochastic"]]] = {
     "fp32": (torch.float32, "nearest"),
     "bf16": (torch.bfloat16, "nearest"),
     "bf16-remainder": (torch.bfloat16, "remainder"),
@@ -50,6 +51,7 @@ def train(
         weight_decay=0.01,
         max_grad_norm=1.0,
         bf16_mode=PRECISIONS[precision][1],
+        seed=seed,
     )
     # A short warm-up, then a straight fall to a tenth.
     schedule = torch.optim.lr_scheduler.LambdaLR(

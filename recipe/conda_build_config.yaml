@@ -1,7 +1,4 @@
 # Block lists only: boa's conda-build drops flow lists.
-channel_sources:
-  - conda-forge
-
 c_stdlib:
   - sysroot  # [linux]
   - vs       # [win]

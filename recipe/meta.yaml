@@ -14,6 +14,8 @@ source:
 
 build:
   number: {{ build }}
+  # With no variant wanted, one pass remains to build the Python layer.
+  skip: {{ apex_variant not in (wanted or ["cpu"]) }}
 
 outputs:
   # The Python layer, the same for every platform, variant and Python.

@@ -72,7 +72,8 @@ class _GroupNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool
     ) -> Tensor:
-        dense = _dense(x, _is_channels_last(x))
+        ctx.channels_last = _is_channels_last(x)
+        dense = _dense(x, ctx.channels_last)
         output = torch.empty_like(dense)
         statistics = x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)
         torch.ops.apex.group_norm_forward.default(
@@ -93,8 +94,7 @@ class _GroupNorm(torch.autograd.Function):
             )
             return grad_x, None, grad_weight, grad_bias, None, None
 
-        channels_last = _is_channels_last(x)
-        dense = _dense(x, channels_last)
+        dense = _dense(x, ctx.channels_last)
         grad_x = torch.empty_like(dense)
         grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[2] else None
         grad_bias = bias.new_empty(bias.shape) if ctx.needs_input_grad[3] else None
@@ -104,7 +104,7 @@ class _GroupNorm(torch.autograd.Function):
             _contiguous(bias),
             ctx.groups,
             ctx.silu,
-            _dense(grad_output, channels_last),
+            _dense(grad_output, ctx.channels_last),
             statistics,
             _new_partials(x),
             torch.empty_like(statistics),

@@ -116,9 +116,8 @@ def _rotate(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backwa
 
 def _launch(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backward: bool) -> Tensor:
     output = x.new_empty(x.shape)
-    source = x if x.stride(-1) == 1 else x.contiguous()
     dense_tables = [None if table is None else table.contiguous() for table in tables]
-    torch.ops.apex.rotate.default(source, *dense_tables, image_width, token_dim, backward, output)
+    torch.ops.apex.rotate.default(x, *dense_tables, image_width, token_dim, backward, output)
     return output
 
 

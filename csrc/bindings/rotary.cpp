@@ -8,11 +8,10 @@ namespace apex::bindings {
 namespace {
 
 // Tokens are dimension 0 or 1, and the batch is the other; a 3-D tensor has no batch.
-rotary::Strides strides_of(const Operands& operands, const Tensor& tensor, int64_t token_dim) {
+rotary::Strides strides_of(const Tensor& tensor, int64_t token_dim) {
   // A dimension of size 1 may have any stride, which must not be taken for misalignment.
   const auto stride = [&](int64_t dim) { return tensor.size(dim) > 1 ? tensor.stride(dim) : 0; };
-  operands.require(tensor.size(-1) <= 1 || stride(-1) == 1 || tensor.numel() == 0, "adjacent channels");
-  return {stride(token_dim), tensor.dim() == 4 ? stride(1 - token_dim) : 0, stride(-2)};
+  return {stride(token_dim), tensor.dim() == 4 ? stride(1 - token_dim) : 0, stride(-2), stride(-1)};
 }
 
 rotary::Table table_of(const Operands& operands, const Tensor& cosines, const std::optional<Tensor>& sines,
@@ -37,15 +36,15 @@ void rotate(Tensor input, Tensor cosines, std::optional<Tensor> sines, std::opti
 
   rotary::Problem problem = {};
   problem.input = operands.data(input, "input");
-  problem.output = operands.data(output, "output");
+  problem.output = operands.contiguous(output, "output", input.numel());
   problem.dtype = dtype_of(input);
   problem.tokens = input.size(token_dim);
   problem.batch = input.dim() == 4 ? input.size(1 - token_dim) : 1;
   problem.heads = input.size(-2);
   problem.channels = static_cast<int>(input.size(-1));
   problem.pairs = static_cast<int>(width / 2);
-  problem.input_strides = strides_of(operands, input, token_dim);
-  problem.output_strides = strides_of(operands, output, token_dim);
+  problem.input_strides = strides_of(input, token_dim);
+  problem.output_strides = strides_of(output, token_dim);
   problem.backward = backward;
   problem.tables[0] = table_of(operands, cosines, sines, width);
   if (column_cosines) problem.tables[1] = table_of(operands, *column_cosines, column_sines, width);

@@ -97,6 +97,7 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem,
   }
   const bool has_partner = channel + to_partner < problem.channels;  // an odd number of packs may be copied
 
+  const int64_t channel_stride = kSize == 1 ? problem.input_strides.channel : 1;
   Unit lower[kHeadsPerThread], upper[kHeadsPerThread];
   T* outputs[kHeadsPerThread];
   APEX_UNROLL
@@ -104,14 +105,14 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem,
     const int64_t flat_head = first_head + i * blockDim.y;
     const int64_t sample = flat_head / problem.heads, head = flat_head - sample * problem.heads;
     const auto offset = [&](const Strides& strides) {
-      return token * strides.token + sample * strides.batch + head * strides.head + channel;
+      return token * strides.token + sample * strides.batch + head * strides.head;
     };
     outputs[i] = nullptr;
     if (token < problem.tokens && slot < tiling.slots && sample < problem.batch) {
       const T* input = static_cast<const T*>(problem.input) + offset(problem.input_strides);
-      lower[i] = Unit::load(input);
-      if (has_partner) upper[i] = Unit::load(input + to_partner);
-      outputs[i] = static_cast<T*>(problem.output) + offset(problem.output_strides);
+      lower[i] = Unit::load(input + channel * channel_stride);
+      if (has_partner) upper[i] = Unit::load(input + (channel + to_partner) * channel_stride);
+      outputs[i] = static_cast<T*>(problem.output) + offset(problem.output_strides) + channel;
     }
   }
 
@@ -166,7 +167,8 @@ Status launch(const Problem& problem, cudaStream_t stream) {
 
 bool fits_packs(const Problem& problem, int pack_size) {
   const auto aligned = [&](const void* data, const Strides& strides) {
-    return is_pack_aligned(data) && (strides.token | strides.batch | strides.head) % pack_size == 0;
+    return is_pack_aligned(data) && strides.channel == 1 &&
+           (strides.token | strides.batch | strides.head) % pack_size == 0;
   };
   return (problem.channels | problem.pairs) % pack_size == 0 && aligned(problem.input, problem.input_strides) &&
          aligned(problem.output, problem.output_strides);

@@ -18,14 +18,14 @@ struct Table {
   int64_t positions;
 };
 
-// In elements. Channels are adjacent.
+// In elements.
 struct Strides {
-  int64_t token, batch, head;
+  int64_t token, batch, head, channel;
 };
 
 struct Problem {
   const void* input;
-  void* output;
+  void* output;  // whose channels are adjacent
   DType dtype;
   int64_t tokens, batch, heads;
   int channels, pairs;  // pairs is q

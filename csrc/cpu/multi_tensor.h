@@ -142,18 +142,6 @@ struct PlainTile {
   APEX_HD uint32_t index(int /*lane*/) const { return static_cast<uint32_t>(at); }
 };
 
-// The hardware's prefetcher stops at each page's end; asking 2 KB ahead takes 6% off an Adam step.
-constexpr int kStretch = 64, kAhead = 512, kCacheLine = 16;  // in floats
-
-APEX_HD void prefetch([[maybe_unused]] const float* data, [[maybe_unused]] int64_t at, [[maybe_unused]] int64_t size) {
-#if defined(APEX_CPU_AVX2)
-  if (at + kAhead + kStretch > size) return;
-  for (int line = 0; line < kStretch; line += kCacheLine) {
-    _mm_prefetch(reinterpret_cast<const char*>(data + at + kAhead + line), _MM_HINT_T0);
-  }
-#endif
-}
-
 template <class Pass>
 APEX_HD bool run_if_plain(const Pass& pass, const Row& row, int64_t begin, int64_t end) {
   using Plain = PlainTile<Pass::kUsualColumns>;
@@ -162,17 +150,10 @@ APEX_HD bool run_if_plain(const Pass& pass, const Row& row, int64_t begin, int64
     if (Plain::has(column) != (row.data[column] != nullptr) || row.format[column] != Format::kFloat32) return false;
     plain.data[column] = row.data[column];
   }
-  while (begin < end) {
-    const int64_t stop = end - begin < kStretch ? end : begin + kStretch;
-    for (int column = 0; column < kMaxColumns; ++column) {
-      if (Plain::has(column)) prefetch(static_cast<const float*>(plain.data[column]), begin, row.size);
-    }
-    APEX_INDEPENDENT
-    for (int64_t at = begin; at < stop; ++at) {
-      Plain tile{plain, at};
-      pass(tile);
-    }
-    begin = stop;
+  APEX_INDEPENDENT
+  for (int64_t at = begin; at < end; ++at) {
+    Plain tile{plain, at};
+    pass(tile);
   }
   return true;
 }

@@ -22,9 +22,20 @@ int64_t handle_word(Tensor tensor) {
 struct Operand {
   void* data;
   Format format;
-  int64_t device, size, rank;
-  int64_t *sizes, *strides;
+  int64_t device, size;
   bool contiguous;
+  AtenTensorHandle handle;
+};
+
+// Asked for only where a tensor is not contiguous: each getter is a tenth of the cost of packing.
+struct Geometry {
+  int64_t rank, *sizes, *strides;
+
+  explicit Geometry(const Operand& operand) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(operand.handle, &rank));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(operand.handle, &sizes));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(operand.handle, &strides));
+  }
 };
 
 struct Inspector {
@@ -46,12 +57,12 @@ struct Inspector {
     while (format < formats && dtypes[format] != dtype) ++format;
     out.format = static_cast<Format>(format);
     int64_t offset, storage_bytes;
-    if (format == formats || aoti_torch_get_numel(tensor, &out.size) || aoti_torch_get_dim(tensor, &out.rank) ||
-        aoti_torch_get_sizes(tensor, &out.sizes) || aoti_torch_get_strides(tensor, &out.strides) ||
+    if (format == formats || aoti_torch_get_numel(tensor, &out.size) ||
         aoti_torch_is_contiguous(tensor, &out.contiguous) || aoti_torch_get_storage_offset(tensor, &offset) ||
         aoti_torch_get_storage_size(tensor, &storage_bytes)) {
       return false;
     }
+    out.handle = tensor;
     out.data = nullptr;
     if (out.size == 0) return true;
     return (offset + out.size) * size_of(out.format) <= storage_bytes && !aoti_torch_get_data_ptr(tensor, &out.data) &&
@@ -61,18 +72,20 @@ struct Inspector {
 
 // Whether the elements fill their span of memory, with the dimensions in any order.
 bool is_dense(const Operand& operand) {
+  const Geometry shape(operand);
   int64_t span = 1;
   while (span < operand.size) {
     int64_t dim = 0;
-    while (dim < operand.rank && (operand.sizes[dim] == 1 || operand.strides[dim] != span)) ++dim;
-    if (dim == operand.rank) return false;
-    span *= operand.sizes[dim];
+    while (dim < shape.rank && (shape.sizes[dim] == 1 || shape.strides[dim] != span)) ++dim;
+    if (dim == shape.rank) return false;
+    span *= shape.sizes[dim];
   }
   return true;
 }
 
-bool pairs_in_memory_order(const Operand& a, const Operand& b) {
-  if (a.contiguous && b.contiguous) return a.size == b.size;
+bool pairs_in_memory_order(const Operand& first, const Operand& second) {
+  if (first.contiguous && second.contiguous) return first.size == second.size;
+  const Geometry a(first), b(second);
   if (a.rank != b.rank) return false;
   for (int64_t dim = 0; dim < a.rank; ++dim) {
     if (a.sizes[dim] != b.sizes[dim] || (a.sizes[dim] != 1 && a.strides[dim] != b.strides[dim])) return false;

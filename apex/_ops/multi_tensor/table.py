@@ -5,7 +5,6 @@ import functools
 import struct
 from array import array
 from collections.abc import Sequence
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -22,7 +21,6 @@ COMPANION = 2
 _ROW = struct.Struct(f"{MAX_COLUMNS}Qq8B")  # `Row` in csrc/core/multi_tensor.h
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3}
 _IRREGULAR = -2
-_handle_word = attrgetter("_cdata")
 
 # These take raw addresses, so only this file calls them.
 _library = torch.library.Library("apex", "FRAGMENT")
@@ -90,7 +88,7 @@ class Table:
             if column is not None:
                 if not all(map(owns_memory, set(map(type, column)))):
                     return None
-                words.fromlist(list(map(_handle_word, column)))
+                words.frombytes(struct.pack(f"{count}Q", *[tensor._cdata for tensor in column]))
                 mask |= 1 << index
         table = cls(count, device)
         remainder_mask = 1 << COMPANION if len(columns) > COMPANION + 1 else 0

@@ -1,0 +1,154 @@
+"""Teaches an optimizer to skip steps and to keep master weights, by shadowing methods on the instance.
+
+Its class stays as it is, because clients recognise optimizers by their exact type.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+
+from apex.amp import _casts, _deferral, _masters
+from apex.amp._stash import Stash, finish
+
+#: In `optimizer.state_dict()`: the masters, in the order of the groups.
+MASTERS_KEY = "amp_master_params"
+
+Method = Callable[..., Any]
+
+
+class _ClosureOverflowed(Exception):
+    """Leaves a step whose closure has just made gradients that must not be used."""
+
+
+def attach(optimizer: Any, has_masters: bool) -> None:
+    optimizer._amp_stash = stash = Stash(optimizer, has_masters)
+    optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.prepare_masters
+    overrides: dict[str, Method] = {"step": _step, "zero_grad": _zero_grad}
+    if stash.is_fused:
+        overrides["_step"] = _fused_update
+    if has_masters:
+        optimizer._master_params_to_model_params = stash.copy_masters_to_model
+        overrides |= {"add_param_group": _add_param_group, "state_dict": _save, "load_state_dict": _load}
+    for name, override in overrides.items():
+        _shadow(stash, name, override)
+
+
+def _shadow(stash: Stash, name: str, override: Method) -> None:
+    original = getattr(stash.optimizer, name)
+
+    # An LR scheduler marks the `step` that it has wrapped, and takes an unmarked one apart as a bound method.
+    @functools.wraps(getattr(original, "__func__", original))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return override(stash, original, *args, **kwargs)
+
+    setattr(stash.optimizer, name, MethodType(method, stash.optimizer))
+
+
+def _step(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> Any:
+    closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+    if closure is not None and stash.has_masters:
+        raise RuntimeError(
+            "amp: step() got a closure, whose forward pass would miss changes to the master weights;"
+            " call the closure yourself before step(), or use opt_level='O1'"
+        )
+    if stash.in_backward:
+        raise RuntimeError("amp: step() was called inside scale_loss, on scaled gradients; move it after the block")
+    if stash.scaling is not None:  # the last pass had delay_unscale=True
+        finish([stash], stash.scaling)
+    stash.prepare_masters()
+    with _casts.disabled():
+        result = original(*args, **kwargs) if stash.is_fused else _foreign_step(stash, original, closure, args, kwargs)
+    stash.drop_master_grads()
+    return result
+
+
+def _foreign_step(
+    stash: Stash, original: Method, closure: Method | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    def must_skip() -> bool:
+        skip = stash.already_patched
+        stash.take_skip()
+        return skip
+
+    def guarded_closure() -> Any:
+        assert closure is not None
+        loss = closure()
+        if must_skip():
+            raise _ClosureOverflowed(loss)
+        return loss
+
+    if must_skip():
+        stash.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        return None
+    if args and callable(args[0]):
+        args = (guarded_closure, *args[1:])
+    elif closure is not None:
+        kwargs = {**kwargs, "closure": guarded_closure}
+    try:
+        result = original(*args, **kwargs)
+    except _ClosureOverflowed as overflow:
+        return overflow.args[0]
+    stash.copy_masters_to_model()
+    return result
+
+
+def _fused_update(stash: Stash, original: Method, scaler: Any) -> None:
+    """The innermost part of our own step: it comes after the closure, and after every hook that may read gradients."""
+    skip = stash.take_skip()
+    if skip is not None and is_on_host(skip):
+        if skip:
+            return
+        skip = None
+    with stash.fused_step(skip):
+        original(scaler)
+    stash.note_agreement()
+
+
+def is_on_host(flag: Tensor) -> bool:
+    return flag.is_cpu
+
+
+def _zero_grad(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> Any:
+    stash.prepare_masters()
+    result = original(*args, **kwargs)
+    stash._clear_model_grads(set_to_none=(args[0] if args else kwargs.get("set_to_none")) is not False)
+    if stash.in_backward:
+        stash.forget_earlier_grads()
+    else:
+        stash.forget_scaled_grads()
+    return result
+
+
+def _add_param_group(stash: Stash, original: Method, param_group: dict[str, Any]) -> None:
+    _deferral.settle_all()
+    stash.prepare_masters()
+    original(param_group)
+    # torch's own check sees only the masters.
+    if not set(stash._model_of.values()).isdisjoint(stash.optimizer.param_groups[-1]["params"]):
+        stash.optimizer.param_groups.pop()
+        raise ValueError("amp: some parameters appear in more than one parameter group; leave them out of the new one")
+    stash.prepare_masters()
+
+
+def _save(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    saved = original(*args, **kwargs)
+    if masters := stash.all_fp32_from_fp16_params:
+        saved[MASTERS_KEY] = [master.detach() for master in masters]
+    return saved
+
+
+def _load(stash: Stash, original: Method, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    # torch casts state to its parameter's dtype, so the masters must exist now, though the model may be loaded later.
+    stash._make_masters()
+    stash.doubt_agreement()
+    state_dict = dict(state_dict)
+    saved, masters = state_dict.pop(MASTERS_KEY, None), stash.all_fp32_from_fp16_params
+    if saved is not None:
+        _masters.check_saved("amp", saved, masters)
+    result = original(state_dict, *args, **kwargs)
+    if saved is not None:
+        _masters.restore(saved, masters)
+    return result

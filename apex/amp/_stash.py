@@ -1,0 +1,202 @@
+"""An optimizer's `_amp_stash`: carries its gradients from a scaled backward pass to the step."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor.table import Scalar
+from apex.amp import _deferral, _gradients, _overflow_log
+from apex.amp._amp_state import master_params
+from apex.amp._masters import MasterWeights
+from apex.amp.scaler import LossScaler
+from apex.optimizers._base import FusedOptimizer
+from apex.optimizers._state import HALF_DTYPES
+
+
+class Scaling(NamedTuple):
+    """The scale of one backward pass, and where it came from."""
+
+    scaler: LossScaler
+    loss_id: int
+    scale: Scalar
+    revision: int
+
+
+class Stash(MasterWeights):
+    def __init__(self, optimizer: Any, has_masters: bool) -> None:
+        super().__init__(optimizer)
+        self.has_masters = has_masters
+        #: Whether the step is ours, and so can unscale and skip on the device.
+        self.is_fused = inspect.unwrap(type(optimizer).step) is FusedOptimizer.step
+        self.lazy_init_called = False
+        self.in_backward = False
+        #: Set while the model holds scaled gradients.
+        self.scaling: Scaling | None = None
+        #: Then, each tensor of the groups, its model parameter, and its gradient from before.
+        self._earlier: list[_deferral.Row] = []
+        self._deferral: _deferral.Deferral | None = None
+        self._hooked: set[Tensor] = set()
+        #: True on the device if the next step must be skipped.
+        self._skip: Tensor | None = None
+        #: Per master, its model parameter's version when the two last agreed.
+        self._versions: list[int] = []
+
+    @property
+    def params_have_scaled_gradients(self) -> bool:
+        return self.scaling is not None
+
+    @property
+    def already_patched(self) -> bool:
+        """Whether the next step will be skipped. It waits for the device."""
+        skip = self._skip is not None and bool(self._skip)
+        _overflow_log.flush()
+        return skip
+
+    @property
+    def all_fp16_params(self) -> list[Tensor]:
+        if self.has_masters:
+            return super().all_fp16_params
+        return [param for param in master_params(self.optimizer) if param.dtype in HALF_DTYPES]
+
+    @property
+    def all_fp32_params(self) -> list[Tensor]:
+        return [param for param in master_params(self.optimizer) if param.dtype not in HALF_DTYPES]
+
+    def prepare_masters(self) -> None:
+        """Makes the missing masters, and follows weights that were loaded into the model since the last step."""
+        self.lazy_init_called = True
+        if not self.has_masters:
+            return
+        with torch.no_grad():
+            for index, (master, model) in enumerate(self._model_of.items()):
+                if index >= len(self._versions) or model._version != self._versions[index]:
+                    master.copy_(master.where(master.to(model.dtype) == model, model))
+        self._make_masters()
+        self.note_agreement()
+
+    def note_agreement(self) -> None:
+        self._versions = [model._version for model in self._model_of.values()]
+
+    def doubt_agreement(self) -> None:
+        self._versions = []
+
+    def copy_masters_to_model(self) -> None:
+        self._copy_to_model()
+        self.note_agreement()
+
+    def begin(self, scaling: Scaling, claimed: set[Tensor]) -> None:
+        """Before backward. `claimed` collects parameters, so that one in two optimizers is unscaled once."""
+        if self.scaling is None:
+            self.prepare_masters()
+            self._set_grads_aside(claimed)
+        elif (self.scaling.scaler, self.scaling.revision) != (scaling.scaler, scaling.revision):
+            # Delayed gradients are about to be joined by others, with a scale that may differ.
+            _gradients.multiply((model for _, model, _ in self._earlier), scaling.scale / self.scaling.scale)
+        self.scaling = scaling
+
+    def _set_grads_aside(self, claimed: set[Tensor]) -> None:
+        for owner in master_params(self.optimizer):
+            if owner in claimed:
+                continue
+            claimed.add(owner)
+            model, earlier = self._model_of.get(owner, owner), owner.grad
+            if model is owner and earlier is not None and earlier._is_view():
+                earlier = earlier.clone()  # DistributedDataParallel is about to reuse the bucket that it lies in
+            model.grad = None
+            self._earlier.append((owner, model, earlier))
+
+    def abandon(self) -> None:
+        """After a failed backward pass, puts back the gradients from before it."""
+        for owner, model, earlier in self._earlier:
+            model.grad = None
+            owner.grad = earlier
+        self.forget_scaled_grads()
+
+    def forget_earlier_grads(self) -> None:
+        self._earlier = [(owner, model, None) for owner, model, _ in self._earlier]
+
+    def forget_scaled_grads(self) -> None:
+        self.scaling, self._earlier = None, []
+
+    def _unscale(self, scale: Scalar, flag: Tensor | None, may_defer: bool) -> None:
+        rows = [(owner, model, model.grad) for owner, model, _ in self._earlier]
+        # A master's earlier gradient never left it, and may have been changed or dropped there.
+        earlier = [grad if owner is model else owner.grad for owner, model, grad in self._earlier]
+        self.forget_scaled_grads()
+        may_defer = may_defer and self.is_fused and bool(self._model_of) and all(grad is None for grad in earlier)
+        if may_defer and _deferral.can_defer(rows):
+            self._defer(rows, scale, flag)
+        else:
+            summands = [(owner, new, old) for (owner, _, new), old in zip(rows, earlier, strict=True)]
+            _gradients.assign(summands, 1 / scale, flag)
+
+    def _defer(self, rows: list[_deferral.Row], scale: Scalar, flag: Tensor | None) -> None:
+        if flag is not None:
+            _gradients.check([grad for _, _, grad in rows if grad is not None], flag)
+        for _, model, _ in rows:
+            if model not in self._hooked and model.requires_grad:
+                model.register_hook(_deferral.before_accumulation)
+                self._hooked.add(model)
+        self._deferral = _deferral.Deferral(rows, scale)
+
+    def take_skip(self) -> Tensor | None:
+        skip, self._skip = self._skip, None
+        return skip
+
+    @contextmanager
+    def fused_step(self, skip: Tensor | None) -> Iterator[None]:
+        """Tells our own optimizer what to divide by, whether to skip, and where the 16-bit weights are."""
+        deferral, self._deferral = self._deferral, None
+        settings: dict[str, Any] = {"_model_params": self._model_of}
+        if skip is not None:
+            settings["found_inf"] = skip
+        if deferral is not None and deferral.is_intact():
+            settings |= {"grad_scale": deferral.scale, "_stores_unscaled_grads": False}
+            gradients = deferral.handed_over()
+        else:
+            _deferral.settle_all()
+            gradients = self._hiding_model_grads()
+        attributes = vars(self.optimizer)
+        shadowed = {name: attributes[name] for name in settings if name in attributes}
+        attributes.update(settings)
+        try:
+            with gradients:
+                yield
+        finally:
+            for name in settings:
+                del attributes[name]
+            attributes.update(shadowed)
+
+    @contextmanager
+    def _hiding_model_grads(self) -> Iterator[None]:
+        """The step would take the model's gradient, scaled or stale, for a master that has none."""
+        hidden = [(model, model.grad) for master, model in self._model_of.items() if master.grad is None]
+        for model, _ in hidden:
+            model.grad = None
+        try:
+            yield
+        finally:
+            for model, grad in hidden:
+                model.grad = grad
+
+    def drop_master_grads(self) -> None:
+        for master in self._model_of:
+            master.grad = None
+
+
+def finish(stashes: Sequence[Stash], scaling: Scaling, update_scale: bool = True) -> None:
+    """After backward: unscales and checks the gradients, then updates the scale and arranges any skip."""
+    scaler, flag = scaling.scaler, None
+    if scaler.dynamic:
+        scaler.clear_overflow_state()
+        flag = scaler._overflow_buf
+    for stash in stashes:
+        stash._unscale(scaling.scale, flag, may_defer=len(stashes) == 1)  # several might share a parameter
+    if update_scale and (overflow := scaler._advance()) is not None:
+        _overflow_log.record(scaling.loss_id, overflow, scaler._scale)
+        for stash in stashes:
+            stash._skip = overflow if stash._skip is None else stash._skip.to(overflow.device) | overflow

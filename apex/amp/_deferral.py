@@ -29,6 +29,7 @@ _open: list["Deferral"] = []
 _lock = threading.RLock()  # backward has a thread for each device
 
 
+@torch._disable_dynamo
 def settle_all() -> None:
     """Makes every promised gradient."""
     with _lock:

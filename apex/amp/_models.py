@@ -92,6 +92,11 @@ class CastForward:
         """For `inspect.signature`, by which transformers chooses the arguments to pass."""
         return self.shadowed or type(self.module).forward.__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:
+        """For `torch.export`."""
+        return self.__wrapped__.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is not None:
             args, kwargs = _cast_all(self.inputs, (args, kwargs))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from apex.amp import _casts, _deferral, _masters
@@ -33,7 +34,8 @@ def attach(optimizer: Any, has_masters: bool) -> None:
         optimizer._master_params_to_model_params = stash.copy_masters_to_model
         overrides |= {"add_param_group": _add_param_group, "state_dict": _save, "load_state_dict": _load}
     for name, override in overrides.items():
-        _shadow(stash, name, override)
+        # As in torch.optim, this is torch.compiler.disable without its slow import.
+        _shadow(stash, name, torch._disable_dynamo(override))
 
 
 def _shadow(stash: Stash, name: str, override: Method) -> None:

@@ -88,6 +88,7 @@ class Stash(MasterWeights):
         self._copy_to_model()
         self.note_agreement()
 
+    @torch._disable_dynamo
     def begin(self, scaling: Scaling, claimed: set[Tensor]) -> None:
         """Before backward. `claimed` collects parameters, so that one in two optimizers is unscaled once."""
         if self.scaling is None:
@@ -188,6 +189,7 @@ class Stash(MasterWeights):
             master.grad = None
 
 
+@torch._disable_dynamo
 def finish(stashes: Sequence[Stash], scaling: Scaling, update_scale: bool = True) -> None:
     """After backward: unscales and checks the gradients, then updates the scale and arranges any skip."""
     scaler, flag = scaling.scaler, None

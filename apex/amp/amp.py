@@ -43,11 +43,11 @@ def register_promote_function(module: Any, name: str) -> None:
 
 
 def _register(module: Any, name: str, decorator: Callable[[Function], Function]) -> None:
-    function = getattr(module, name, None)
-    if not callable(function):
+    if not callable(getattr(module, name, None)):
         raise ValueError(f"amp.register_{decorator.__name__}: {module!r} has no function named {name!r}; name one")
+    function = getattr(module, name)
     if getattr(function, "_amp_registered", None) is function:  # a later registration replaces an earlier one
-        function = function.__wrapped__  # type: ignore[attr-defined]
+        function = function.__wrapped__
     wrapper: Any = decorator(function)
     wrapper._amp_registered = wrapper
     # A class would bind the wrapper to its instances, though a static method or an autograd Function's `apply` is not.

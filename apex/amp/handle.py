@@ -165,7 +165,7 @@ class OptimWrapper(Optimizer):
     def __init__(self, optimizer: Optimizer, amp_handle: NoOpHandle, num_loss: int) -> None:
         # Optimizer.__init__ is left out: groups, state and hooks are all the inner optimizer's.
         self._optimizer, self._loss_idx = optimizer, 0
-        self._stashes = _attached(optimizer) if isinstance(amp_handle, AmpHandle) else []
+        self._enabled = isinstance(amp_handle, AmpHandle)
         self._loss_scaler = [LossScaler("dynamic") for _ in range(num_loss)]
 
     def __getattr__(self, name: str) -> Any:
@@ -173,11 +173,17 @@ class OptimWrapper(Optimizer):
             raise AttributeError(name)
         return getattr(self._optimizer, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_optimizer", "_loss_idx", "_enabled", "_loss_scaler")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
     def __repr__(self) -> str:
         return repr(self._optimizer)
 
     def scale_loss(self, loss: Tensor) -> AbstractContextManager[Tensor]:
-        if not self._stashes:
+        if not self._enabled:
             return nullcontext(loss)
         index = self._loss_idx
         if index >= len(self._loss_scaler):
@@ -185,7 +191,7 @@ class OptimWrapper(Optimizer):
                 f"amp: this is loss {index + 1} since the last step; pass num_loss={index + 1} to wrap_optimizer"
             )
         self._loss_idx += 1
-        return _scaled(loss, self._stashes, self._loss_scaler[index], index)
+        return _scaled(loss, _attached(self._optimizer), self._loss_scaler[index], index)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -95,7 +95,7 @@ class FP16_Optimizer(_masters.MasterWeights):
         # Gradients from earlier passes are first brought to this pass's scale.
         unscaled = {param for param, (grad, _) in self._unscaled.items() if grad() is param.grad}
         _gradients.multiply(unscaled, scale)
-        if self._grads_scale not in (None, scale):
+        if self._grads_scale is not None and self._grads_scale != scale:
             scaled = [param for param in self._without_master() if param not in unscaled]
             _gradients.multiply([*self._model_of.values(), *scaled], scale / self._grads_scale)
         self._grads_scale, self._unscaled = scale, {}

@@ -164,3 +164,27 @@ def test_a_compiled_model_has_one_graph(level):
     model.register_forward_hook(lambda module, inputs, output: product(output.T, output))
     inputs = torch.randn(4, 8)
     assert_equal(torch.compile(model, backend="eager", fullgraph=True)(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_compiled_loop_equals_the_eager_one(clip):
+    results = []
+    for wrap in (lambda function: function, torch.compile(backend="eager")):
+        model, optimizer = prepared(CPU, "O2")
+
+        def update(model=model, optimizer=optimizer):
+            if clip:
+                nn.utils.clip_grad_value_(amp.master_params(optimizer), 0.01)
+            optimizer.step()
+
+        for index in range(3):
+            optimizer.zero_grad()
+            wrap(backward)(loss_of(model, index), optimizer)
+            wrap(update)()
+        results.append(list(amp.master_params(optimizer)))
+    assert_equal(*results)
+
+
+def test_an_o2_model_exports():
+    model, inputs = initialize(network(CPU), opt_level="O2").eval(), torch.randn(4, 8)
+    assert_equal(torch.export.export(model, (inputs,)).module()(inputs), model(inputs))

@@ -319,4 +319,4 @@ def test_the_old_wrapper_has_a_scaler_for_each_loss(device, enabled):
         optimizer.step()
     assert scales[2:] == ([65536, 32768] if enabled else [1, 1])
     assert model.weight.tolist() == [0.875 if enabled else 0.75, 0.75]
-    assert optimizer.param_groups[0]["lr"] == 0.125
+    assert copy.deepcopy(optimizer).param_groups[0]["lr"] == 0.125

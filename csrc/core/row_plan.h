@@ -15,6 +15,10 @@ constexpr int kMaxRowThreads = 512;
 // Elements that a thread holds. Read singly, each takes a whole register, whatever its type.
 APEX_HD constexpr int elements_per_thread(int access_width) { return access_width == 1 ? 16 : 32; }
 
+// Where a thread needs several accesses for eight elements, this many neighbours take turns over a run of columns,
+// so that each access is both coalesced and at a constant offset from the first.
+APEX_HD constexpr int lanes_per_run(int access_width) { return access_width == 8 ? 1 : access_width == 4 ? 8 : 32; }
+
 // Elements per access: 16 bytes of the held type if every row starts on such a boundary, else 4 elements, else 1.
 inline int access_width(int64_t width, int element_size, std::initializer_list<const void*> buffers) {
   uintptr_t address_bits = 0;
@@ -34,8 +38,8 @@ struct RowPlan {
 constexpr RowPlan plan_rows(int64_t width, int access_width, int block_threads, int max_threads = kMaxRowThreads) {
   const int held = elements_per_thread(access_width);
   const int64_t needed = ceil_div(width, ceil_div(width, int64_t{held} * max_threads) * held);
-  int threads = 1;
-  if (needed > 32 || access_width == 1) {
+  int threads = lanes_per_run(access_width);
+  if (needed > 32) {
     threads = static_cast<int>(ceil_div(needed, 32)) * 32;
   } else {
     // Eight neighbours cover a cache line with each access, so short rows are spread over that many if they can be.

@@ -17,31 +17,53 @@ using PieceValues = float[kPieceSize];
 template <int kWidth>
 constexpr int kPieces = elements_per_thread(kWidth) / kPieceSize;
 
+__device__ __forceinline__ float sum_of(const PieceValues& v) {
+  return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+}
+
 // Where one of this thread's pieces lies in a tile whose columns from `end` on do not exist.
 template <int kWidth>
 struct Columns {
-  static constexpr int kAccesses = kPieceSize / kWidth;
-  int first, step, end;
+  static constexpr int kLanes = lanes_per_run(kWidth), kStep = kLanes * kWidth;
+  int first, end;
 
-  __device__ __forceinline__ Columns(int piece, int end) : step(blockDim.x * kWidth), end(end) {
-    // Hides that the step is constant, or the compiler would keep every access's address in registers throughout.
-    asm volatile("" : "+r"(step));
-    first = piece * kAccesses * step + threadIdx.x * kWidth;
-    if constexpr (kWidth == 1) {
-      // Each warp takes a run of its own, so that all eight addresses are constant offsets from the first.
-      first += (kAccesses - 1) * (threadIdx.x - threadIdx.x % kWarpSize);
-      step = kWarpSize;
-    }
+  __device__ __forceinline__ Columns(int piece, int end) : end(end) {
+    int threads = blockDim.x;
+    // Hides that this is constant, or the compiler would keep every piece's addresses in registers throughout.
+    asm volatile("" : "+r"(threads));
+    const int lane = threadIdx.x % kLanes;
+    first = (piece * threads + threadIdx.x - lane) * kPieceSize + lane * kWidth;
   }
 
-  __device__ __forceinline__ bool has_element(int i) const { return i / kWidth * step + i % kWidth < end - first; }
-  __device__ __forceinline__ bool has(int access) const { return access * step < end - first; }
-  __device__ __forceinline__ bool any() const { return first < end; }
+  __device__ __forceinline__ bool has_element(int i) const { return i / kWidth * kStep + i % kWidth < end - first; }
+  __device__ __forceinline__ bool has(int access) const { return access * kStep < end - first; }
+  __device__ __forceinline__ bool any() const { return has(0); }
 };
 
 // How many of the columns before `limit` fall in the tile that starts at `start`.
 __device__ __forceinline__ int columns_in_tile(int64_t limit, int64_t start, int tile_width) {
   return static_cast<int>(max(int64_t{0}, min(limit - start, int64_t{tile_width})));
+}
+
+struct Tile {
+  int64_t start;
+  int end;  // how many of its columns lie before the limit
+};
+
+// Steps 0 to 2 * (tiles - 1) run up through a row's tiles to reduce it, and back down to write it. The last tile is
+// read once, and the others are read again in the order in which L2 is likeliest to have them.
+template <bool kTiled>
+__device__ __forceinline__ Tile tile_of_step(int step, RowPlan plan, int64_t limit) {
+  const int64_t start = kTiled ? int64_t{plan.tiles - 1 - abs(plan.tiles - 1 - step)} * plan.tile_width : 0;
+  return {start, kTiled ? columns_in_tile(limit, start, plan.tile_width) : static_cast<int>(limit)};
+}
+
+// The address of a tile. It is hidden from the compiler, which would repeat this 64-bit sum for every access.
+template <class Void>
+__device__ __forceinline__ Void* tile_at(Void* matrix, int64_t offset, int element_size) {
+  size_t address = __cvta_generic_to_global(matrix) + offset * element_size;
+  asm("" : "+l"(address));
+  return __cvta_global_to_generic(address);
 }
 
 // Activations pass by L1, which is left to what every row reads again: the weights.
@@ -92,20 +114,21 @@ struct Piece {
   uint32_t words[kAccesses * kAccessWords];
 
   template <Reuse kReuse = Reuse::kOnce>
-  static __device__ __forceinline__ Piece load(const T* tile, Columns<kWidth> columns) {
+  static __device__ __forceinline__ Piece load(const void* tile, Columns<kWidth> columns) {
     Piece piece{};
     APEX_UNROLL
     for (int i = 0; i < kAccesses; ++i) {
-      const T* address = tile + columns.first + i * columns.step;
+      const T* address = static_cast<const T*>(tile) + columns.first + i * columns.kStep;
       if (columns.has(i)) load_words<kAccessBytes, kReuse>(address, piece.words + i * kAccessWords);
     }
     return piece;
   }
 
-  __device__ __forceinline__ void store(T* tile, Columns<kWidth> columns) const {
+  __device__ __forceinline__ void store(void* tile, Columns<kWidth> columns) const {
     APEX_UNROLL
     for (int i = 0; i < kAccesses; ++i) {
-      if (columns.has(i)) store_words<kAccessBytes>(tile + columns.first + i * columns.step, words + i * kAccessWords);
+      T* address = static_cast<T*>(tile) + columns.first + i * columns.kStep;
+      if (columns.has(i)) store_words<kAccessBytes>(address, words + i * kAccessWords);
     }
   }
 
@@ -135,6 +158,11 @@ struct Piece {
     }
   }
 
+  __device__ __forceinline__ void unpack(PieceValues& values) const {
+    APEX_UNROLL
+    for (int i = 0; i < kPieceSize; ++i) values[i] = (*this)[i];
+  }
+
   // For a piece of bytes.
   __device__ __forceinline__ bool is_set(int element) const {
     return kWidth == 1 ? words[element] : words[element / 4] & 0xffu << element % 4 * 8;
@@ -160,32 +188,29 @@ __device__ __forceinline__ void visit(DType dtype, Function function) {
 }
 
 template <int kWidth>
-__device__ __forceinline__ void add_from(const void* matrix, DType dtype, int64_t offset, Columns<kWidth> columns,
-                                         PieceValues& values) {
+__device__ __forceinline__ void add_from(const void* tile, DType dtype, Columns<kWidth> columns, PieceValues& values) {
   visit(dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const auto piece = Piece<T, kWidth>::load(static_cast<const T*>(matrix) + offset, columns);
+    const auto piece = Piece<decltype(zero), kWidth>::load(tile, columns);
     APEX_UNROLL
     for (int i = 0; i < kPieceSize; ++i) values[i] += piece[i];
   });
 }
 
 template <int kWidth>
-__device__ __forceinline__ void store_to(void* matrix, DType dtype, int64_t offset, Columns<kWidth> columns,
-                                         const PieceValues& values) {
-  visit(dtype, [&](auto zero) {
-    using T = decltype(zero);
-    Piece<T, kWidth>::of(values).store(static_cast<T*>(matrix) + offset, columns);
-  });
+__device__ __forceinline__ void store_to(void* tile, DType dtype, Columns<kWidth> columns, const PieceValues& values) {
+  visit(dtype, [&](auto zero) { Piece<decltype(zero), kWidth>::of(values).store(tile, columns); });
 }
 
-// Has a row's threads ask L2 for `count` elements, which keeps memory busy at no cost in registers.
-__device__ __forceinline__ void prefetch(const void* matrix, int element_size, int64_t offset, int count) {
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Has a row's threads ask L2 for some bytes, which keeps memory busy at no cost in registers.
+__device__ __forceinline__ void prefetch(const void* start, int bytes) {
   constexpr int kStride = 64;
-  const char* start = static_cast<const char*>(matrix) + offset * element_size;
 #pragma unroll 1
-  for (int byte = threadIdx.x * kStride; byte < count * element_size; byte += blockDim.x * kStride) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
+  for (int byte = threadIdx.x * kStride; byte < bytes; byte += blockDim.x * kStride) {
+    prefetch_line(static_cast<const char*>(start) + byte);
   }
 }
 
@@ -193,14 +218,22 @@ __device__ __forceinline__ void prefetch(const void* matrix, int element_size, i
 // or in the value's type, which saves a second barrier.
 template <class Value, class Combine>
 __device__ __forceinline__ Value row_reduce(Value value, Combine combine, Value identity, int turn) {
-  if (blockDim.x <= kWarpSize) return warp_reduce(value, combine, blockDim.x);
-  __shared__ Value of_warp[2][kMaxRowThreads / kWarpSize];
-  const unsigned warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  Value* of_row = of_warp[turn] + threadIdx.y * warps;
+  if (blockDim.x < kWarpSize) {
+#pragma unroll 1
+    for (int distance = blockDim.x / 2; distance > 0; distance /= 2)
+      value = combine(value, shuffle_xor(value, distance));
+    return value;
+  }
   value = warp_reduce(value, combine);
-  if (lane == 0) of_row[threadIdx.x / kWarpSize] = value;
+  if (blockDim.x == kWarpSize) return value;
+
+  constexpr int kMaxRowWarps = kMaxRowThreads / kWarpSize;
+  __shared__ Value of_warp[2][kMaxRowWarps];
+  const unsigned warps = blockDim.x / kWarpSize, source = threadIdx.x % kMaxRowWarps;
+  Value* of_row = of_warp[turn] + threadIdx.y * warps;
+  if (threadIdx.x % kWarpSize == 0) of_row[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  return warp_reduce(lane < warps ? of_row[lane] : identity, combine);
+  return warp_reduce(source < warps ? of_row[source] : identity, combine, kMaxRowWarps);
 }
 
 // The row of this thread in a grid made by `row_grid`; it may lie past the last.

@@ -28,6 +28,7 @@ struct Launch {
   int pieces;         // that a thread uses
   float2* tile_sums;  // [rows, tiles]
   float* partials;    // [gridDim.y, 2, width]
+  float per_column;   // 1 / width
   int ahead;
 };
 
@@ -63,45 +64,31 @@ struct ColumnSums {
 };
 
 template <int kWidth>
-__device__ __forceinline__ void read_affine(const void* vector, DType dtype, int64_t start, Columns<kWidth> columns,
-                                            float absent, PieceValues& values) {
-  if (!vector) {
+__device__ __forceinline__ void read_affine(const void* tile, DType dtype, Columns<kWidth> columns, float absent,
+                                            PieceValues& values) {
+  if (tile) {
+    visit(dtype, [&](auto zero) {
+      Piece<decltype(zero), kWidth>::template load<Reuse::kOften>(tile, columns).unpack(values);
+    });
+  } else {
     APEX_UNROLL
     for (float& value : values) value = absent;
-    return;
   }
-  visit(dtype, [&](auto zero) {
-    using W = decltype(zero);
-    const auto piece = Piece<W, kWidth>::template load<Reuse::kOften>(static_cast<const W*>(vector) + start, columns);
-    APEX_UNROLL
-    for (int i = 0; i < kPieceSize; ++i) values[i] = piece[i];
-  });
 }
 
-// The formulas' `unit` and `w` for one piece.
-struct Terms {
-  PieceValues unit, w;
-
-  template <class X, class G, int kWidth>
-  __device__ __forceinline__ Terms(const Backward& args, int64_t start, Columns<kWidth> columns,
-                                   const Piece<X, kWidth>& saved, const Piece<G, kWidth>& dy, float mean, float rstd) {
-    read_affine(args.affine.weight, args.affine.dtype, start, columns, 1.0f, w);
-    if (std::is_same_v<X, G> && args.from_output) {
-      read_affine(args.affine.bias, args.affine.dtype, start, columns, 0.0f, unit);
-      const float least = args.affine.weight ? fmaxf(args.eps, FLT_MIN) : 1.0f;
-      APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) {
-        unit[i] = __fdividef(saved[i] - unit[i], w[i] < 0.0f ? fminf(w[i], -least) : fmaxf(w[i], least));
-      }
-    } else {
-      APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) unit[i] = (saved[i] - mean) * rstd;
-    }
-    // Never fused into a later sum: w - mean(w) has to cancel exactly in a row of one element.
-    APEX_UNROLL
-    for (int i = 0; i < kPieceSize; ++i) w[i] = __fmul_rn(w[i], dy[i]);
+// Turns y into (y - bias) / weight.
+template <int kWidth>
+__device__ __forceinline__ void undo_affine(Affine affine, float eps, Columns<kWidth> columns,
+                                            const PieceValues& weight, PieceValues& y) {
+  if (!affine.weight) return;
+  PieceValues bias;
+  read_affine(affine.bias, affine.dtype, columns, 0.0f, bias);
+  const float least = fmaxf(eps, FLT_MIN);
+  APEX_UNROLL
+  for (int i = 0; i < kPieceSize; ++i) {
+    y[i] = __fdividef(y[i] - bias[i], weight[i] < 0.0f ? fminf(weight[i], -least) : fmaxf(weight[i], least));
   }
-};
+}
 
 // Adds up the column sums of the block's rows, and writes them to the block's row of `partials`.
 template <int kWidth>
@@ -135,7 +122,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
   const int64_t start = int64_t{blockIdx.x} * launch.plan.tile_width;
   const int tile_end = columns_in_tile(args.width, start, launch.plan.tile_width);
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, row_step = gridDim.y * blockDim.y;
-  const float per_column = 1.0f / static_cast<float>(args.width);
+  const Affine affine = from_column(args.affine, start);
 
   const bool sums_columns = args.dweight && launch.pass != Pass::kTileSums;
   const ColumnSums dweight(thread, launch.pieces, 0), dbias(thread, launch.pieces, 1);
@@ -149,45 +136,63 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
   for (int64_t first_row = blockIdx.y * blockDim.y; first_row < args.rows; first_row += row_step, turn ^= 1) {
     const int64_t row = first_row + threadIdx.y, offset = row * args.width + start;
     const int end = row < args.rows ? tile_end : 0;
+    const void* saved_tile = tile_at(args.saved.data, offset, sizeof(X));
+    const void* dy_tile = tile_at(args.dy.data, offset, sizeof(G));
     Piece<X, kWidth> saved[kPieces<kWidth>];
     Piece<G, kWidth> dy[kPieces<kWidth>];
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
-      saved[p] = Piece<X, kWidth>::load(static_cast<const X*>(args.saved.data) + offset, {p, end});
-      dy[p] = Piece<G, kWidth>::load(static_cast<const G*>(args.dy.data) + offset, {p, end});
+      saved[p] = Piece<X, kWidth>::load(saved_tile, {p, end});
+      dy[p] = Piece<G, kWidth>::load(dy_tile, {p, end});
     }
     const float mean = end && args.mean ? args.mean[row] : 0.0f, rstd = end ? args.rstd[row] : 0.0f;
 
-    if (const int64_t next = row + launch.ahead * row_step; launch.ahead && next < args.rows) {
-      prefetch(args.saved.data, sizeof(X), next * args.width + start, end);
-      prefetch(args.dy.data, sizeof(G), next * args.width + start, end);
-      prefetch(args.rstd, sizeof(float), next, 1);
-      if (args.mean) prefetch(args.mean, sizeof(float), next, 1);
+    if (const int step = launch.ahead * row_step; launch.ahead && row + step < args.rows) {
+      prefetch(tile_at(saved_tile, step * args.width, sizeof(X)), end * sizeof(X));
+      prefetch(tile_at(dy_tile, step * args.width, sizeof(G)), end * sizeof(G));
+      prefetch_line(args.rstd + row + step);
+      if (args.mean) prefetch_line(args.mean + row + step);
     }
     if (args.dsum.data && launch.pass != Pass::kTileSums) {
-      prefetch(args.dsum.data, size_of(args.dsum.dtype), offset, end);
+      prefetch(tile_at(args.dsum.data, offset, size_of(args.dsum.dtype)), end * size_of(args.dsum.dtype));
     }
 
+    PieceValues unit[kPieces<kWidth>], w[kPieces<kWidth>];
     float2 sums = {0.0f, 0.0f};  // of w and of w * unit
+    APEX_UNROLL
+    for (int p = 0; p < kPieces<kWidth>; ++p) {
+      const Columns<kWidth> columns(p, end);
+      // Before the test: a value left undefined on one path would take a register for the whole loop.
+      saved[p].unpack(unit[p]);
+      dy[p].unpack(w[p]);
+      if (!columns.any()) continue;
+      PieceValues weight;
+      read_affine(affine.weight, affine.dtype, columns, 1.0f, weight);
+      if (std::is_same_v<X, G> && args.from_output) {
+        undo_affine(affine, args.eps, columns, weight, unit[p]);
+      } else {
+        APEX_UNROLL
+        for (float& value : unit[p]) value = (value - mean) * rstd;
+      }
+      if (sums_columns) {
+        dweight.add(p, [&](int i) { return w[p][i] * unit[p][i]; });
+        if (args.dbias) dbias.add(p, [&](int i) { return w[p][i]; });
+      }
+      float of_piece = 0.0f;
+      APEX_UNROLL
+      for (int i = 0; i < kPieceSize; ++i) {
+        // Never fused into a later sum: w - mean(w) has to cancel exactly in a row of one element.
+        w[p][i] = __fmul_rn(w[p][i], weight[i]);
+        of_piece = fmaf(w[p][i], unit[p][i], of_piece);
+      }
+      sums = {sums.x + sum_of(w[p]), sums.y + of_piece};
+    }
+
     if (launch.pass == Pass::kTileGradients) {
+      sums = {0.0f, 0.0f};
 #pragma unroll 1
       for (int tile = threadIdx.x; end && tile < launch.plan.tiles; tile += blockDim.x) {
         sums = Sum{}(sums, launch.tile_sums[row * launch.plan.tiles + tile]);
-      }
-    } else {
-      APEX_UNROLL
-      for (int p = 0; p < kPieces<kWidth>; ++p) {
-        const Columns<kWidth> columns(p, end);
-        if (!columns.any()) break;
-        const Terms terms(args, start, columns, saved[p], dy[p], mean, rstd);
-        float2 of_piece = {0.0f, 0.0f};
-        APEX_UNROLL
-        for (int i = 0; i < kPieceSize; ++i) {
-          of_piece = {of_piece.x + terms.w[i], fmaf(terms.w[i], terms.unit[i], of_piece.y)};
-        }
-        sums = Sum{}(sums, of_piece);
-        saved[p].keep_packed();
-        dy[p].keep_packed();
       }
     }
     sums = row_reduce(sums, Sum{}, float2{0.0f, 0.0f}, turn);
@@ -196,20 +201,22 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
       continue;
     }
 
-    const float mean_w = args.centered ? sums.x * per_column : 0.0f, mean_w_unit = sums.y * per_column;
+    const float mean_w = args.centered ? sums.x * launch.per_column : 0.0f, mean_w_unit = sums.y * launch.per_column;
+    void* dx_tile = tile_at(args.dx.data, offset, size_of(args.dx.dtype));
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
       const Columns<kWidth> columns(p, end);
       if (!columns.any()) break;
-      const Terms terms(args, start, columns, saved[p], dy[p], mean, rstd);
       PieceValues dx;
       APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) dx[i] = rstd * fmaf(-terms.unit[i], mean_w_unit, terms.w[i] - mean_w);
-      if (args.dweight) dweight.add(p, [&](int i) { return dy[p][i] * terms.unit[i]; });
-      if (args.dbias) dbias.add(p, [&](int i) { return dy[p][i]; });
-      if (args.dsum.data) add_from(args.dsum.data, args.dsum.dtype, offset, columns, dx);
-      store_to(args.dx.data, args.dx.dtype, offset, columns, dx);
-      if (sizeof(X) == 4 && args.daddend.data) store_to(args.daddend.data, args.daddend.dtype, offset, columns, dx);
+      for (int i = 0; i < kPieceSize; ++i) dx[i] = rstd * fmaf(-unit[p][i], mean_w_unit, w[p][i] - mean_w);
+      if (const Input dsum = args.dsum; dsum.data) {
+        add_from(tile_at(dsum.data, offset, size_of(dsum.dtype)), dsum.dtype, columns, dx);
+      }
+      store_to(dx_tile, args.dx.dtype, columns, dx);
+      if (const Output again = args.daddend; sizeof(X) == 4 && again.data) {
+        store_to(tile_at(again.data, offset, size_of(again.dtype)), again.dtype, columns, dx);
+      }
     }
   }
   if (sums_columns) write_partials<kWidth>(args, launch, start, tile_end);
@@ -282,6 +289,7 @@ Status backward(const Backward& args, Stream stream) {
   Launch launch{plan_rows(args.width, access, std::min(kBlockThreads, max_threads), max_threads)};
   if (launch.plan.tiles > 1) launch.plan = plan_rows(args.width, access, 32, std::min(kTileThreads, max_threads));
   const RowPlan& plan = launch.plan;
+  launch.per_column = 1.0f / static_cast<float>(args.width);
   launch.ahead = kAhead;
   launch.pieces =
       static_cast<int>(ceil_div(std::min<int64_t>(args.width, plan.tile_width), plan.threads_per_row * kPieceSize));

@@ -11,127 +11,142 @@ using namespace cuda;
 constexpr int kBlockThreads = 128;
 constexpr int kPrefetchBytes = 0;
 
-template <class X, int kWidth>
-using Held = Piece<X, kWidth>[kPieces<kWidth>];
+template <int kWidth>
+using Held = PieceValues[kPieces<kWidth>];
 
 template <class X, int kWidth>
-__device__ __forceinline__ void load_tile(const void* matrix, int64_t offset, int end, Held<X, kWidth>& held) {
+__device__ __forceinline__ void load_tile(const void* matrix, int64_t offset, int end, Piece<X, kWidth>* pieces) {
+  const void* tile = tile_at(matrix, offset, sizeof(X));
   APEX_UNROLL
-  for (int p = 0; p < kPieces<kWidth>; ++p) {
-    held[p] = Piece<X, kWidth>::load(static_cast<const X*>(matrix) + offset, {p, end});
-  }
+  for (int p = 0; p < kPieces<kWidth>; ++p) pieces[p] = Piece<X, kWidth>::load(tile, {p, end});
 }
 
 template <class X, int kWidth>
-__device__ __forceinline__ void add_to_tile(const Forward& args, int64_t offset, int end, Held<X, kWidth>& held) {
-  prefetch(args.addend.data, size_of(args.addend.dtype), offset, end);
+__device__ __forceinline__ void add_to_tile(const Forward& args, int64_t offset, int end, Piece<X, kWidth>* pieces) {
+  const int addend_size = size_of(args.addend.dtype);
+  const void* addend = tile_at(args.addend.data, offset, addend_size);
+  void* sum = tile_at(args.sum, offset, sizeof(X));
+  prefetch(addend, end * addend_size);
   APEX_UNROLL
   for (int p = 0; p < kPieces<kWidth>; ++p) {
     const Columns<kWidth> columns(p, end);
     if (!columns.any()) break;
     PieceValues values;
-    APEX_UNROLL
-    for (int i = 0; i < kPieceSize; ++i) values[i] = held[p][i];
-    add_from(args.addend.data, args.addend.dtype, offset, columns, values);
-    held[p] = Piece<X, kWidth>::of(values);
-    held[p].store(static_cast<X*>(args.sum) + offset, columns);
+    pieces[p].unpack(values);
+    add_from(addend, args.addend.dtype, columns, values);
+    pieces[p] = Piece<X, kWidth>::of(values);
+    pieces[p].store(sum, columns);
   }
 }
 
-template <class X, int kWidth>
-__device__ __forceinline__ float sum_of(Held<X, kWidth>& held) {
+// Returns the sum of what is left. Columns past the end stay zero.
+template <int kWidth>
+__device__ __forceinline__ float subtract(float pivot, int end, Held<kWidth>& held) {
   float total = 0.0f;
-  APEX_UNROLL
-  for (auto& piece : held) {
-    total += ((piece[0] + piece[1]) + (piece[2] + piece[3])) + ((piece[4] + piece[5]) + (piece[6] + piece[7]));
-    piece.keep_packed();
-  }
-  return total;
-}
-
-// The sums of x - pivot and of its square.
-template <class X, int kWidth>
-__device__ __forceinline__ float2 moments_about(float pivot, int end, Held<X, kWidth>& held) {
-  float2 total = {0.0f, 0.0f};
   APEX_UNROLL
   for (int p = 0; p < kPieces<kWidth>; ++p) {
     const Columns<kWidth> columns(p, end);
-    if (!columns.any()) break;
-    float2 sums = {0.0f, 0.0f};
     APEX_UNROLL
-    for (int i = 0; i < kPieceSize; ++i) {
-      const float deviation = columns.has(i / kWidth) ? held[p][i] - pivot : 0.0f;
-      sums = {sums.x + deviation, fmaf(deviation, deviation, sums.y)};
-    }
-    total = Sum{}(total, sums);
-    held[p].keep_packed();
+    for (int i = 0; i < kPieceSize; ++i) held[p][i] -= columns.has(i / kWidth) ? pivot : 0.0f;
+    total += sum_of(held[p]);
   }
   return total;
 }
 
 template <int kWidth>
-__device__ __forceinline__ void apply(Affine affine, int64_t start, Columns<kWidth> columns, PieceValues& values) {
-  visit(affine.dtype, [&](auto zero) {
-    using W = decltype(zero);
-    using Weights = Piece<W, kWidth>;
-    const auto weight = Weights::template load<Reuse::kOften>(static_cast<const W*>(affine.weight) + start, columns);
-    Weights bias{};
-    if (affine.bias) bias = Weights::template load<Reuse::kOften>(static_cast<const W*>(affine.bias) + start, columns);
+__device__ __forceinline__ float sum_of_squares(const Held<kWidth>& held) {
+  PieceValues sums = {};
+  APEX_UNROLL
+  for (const PieceValues& piece : held) {
     APEX_UNROLL
-    for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(values[i], weight[i], bias[i]);
+    for (int i = 0; i < kPieceSize; ++i) sums[i] = fmaf(piece[i], piece[i], sums[i]);
+  }
+  return sum_of(sums);
+}
+
+template <int kWidth>
+__device__ __forceinline__ void apply(Affine affine, Columns<kWidth> columns, PieceValues& values) {
+  visit(affine.dtype, [&](auto zero) {
+    using Weights = Piece<decltype(zero), kWidth>;
+    const auto weight = Weights::template load<Reuse::kOften>(affine.weight, columns);
+    if (affine.bias) {
+      const auto bias = Weights::template load<Reuse::kOften>(affine.bias, columns);
+      APEX_UNROLL
+      for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(values[i], weight[i], bias[i]);
+    } else {
+      APEX_UNROLL
+      for (int i = 0; i < kPieceSize; ++i) values[i] *= weight[i];
+    }
   });
 }
 
+// The hardware's estimate, refined by a Newton step unless it is 0 or infinite.
+__device__ __forceinline__ float inverse_root(float value) {
+  const float estimate = rsqrtf(value), miss = fmaf(-value * estimate, estimate, 1.0f);
+  return fabsf(miss) < 1.0f ? fmaf(0.5f * estimate, miss, estimate) : estimate;
+}
+
 template <class X, int kWidth, bool kTiled>
-__global__ void __launch_bounds__(kMaxRowThreads, sizeof(X) == 4 && kWidth == 4 ? 1 : 2)
-    forward_kernel(const Forward args, const RowPlan plan, const int ahead) {
-  const int tiles = kTiled ? plan.tiles : 1;
+__global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
+    forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int ahead) {
   const int64_t row = row_of_thread(), row_start = row * args.width;
-  const int64_t width = row < args.rows ? args.width : 0;
-  const float per_column = 1.0f / static_cast<float>(args.width);
-  Held<X, kWidth> held;
+  const bool exists = row < args.rows;
+  const int last = kTiled ? plan.tiles - 1 : 0;
 
   // Moments are taken about a first estimate of the mean, so nothing cancels where the mean dwarfs the spread.
-  float pivot = 0.0f;
+  float pivot = 0.0f, rstd = 0.0f, shift = 0.0f;
   float2 moments = {0.0f, 0.0f};
-  for (int tile = 0; tile < tiles; ++tile) {
-    const int64_t start = int64_t{tile} * plan.tile_width;
-    const int end = columns_in_tile(width, start, plan.tile_width);
-    load_tile<X, kWidth>(args.x.data, row_start + start, end, held);
-    if (tile + 1 < tiles) {
-      const int64_t next = start + plan.tile_width;
-      prefetch(args.x.data, sizeof(X), row_start + next, columns_in_tile(width, next, plan.tile_width));
-    } else if (ahead && row + ahead < args.rows) {
-      prefetch(args.x.data, sizeof(X), row_start + ahead * args.width, columns_in_tile(width, 0, plan.tile_width));
+  for (int step = 0; step <= 2 * last; ++step) {
+    const Tile tile = tile_of_step<kTiled>(step, plan, exists ? args.width : 0);
+    const int64_t offset = row_start + tile.start;
+    Piece<X, kWidth> pieces[kPieces<kWidth>];
+    load_tile(step > last && args.sum ? args.sum : args.x.data, offset, tile.end, pieces);
+    if (step < last) {
+      const Tile next = tile_of_step<kTiled>(step + 1, plan, exists ? args.width : 0);
+      prefetch(tile_at(args.x.data, row_start + next.start, sizeof(X)), next.end * sizeof(X));
+    } else if (!kTiled && ahead && row + ahead < args.rows) {
+      prefetch(tile_at(args.x.data, row_start + ahead * args.width, sizeof(X)), tile.end * sizeof(X));
     }
-    if (args.addend.data) add_to_tile<X, kWidth>(args, row_start + start, end, held);
-    if (args.mean && tile == 0) pivot = __fdividef(row_reduce(sum_of<X, kWidth>(held), Sum{}, 0.0f, 0), end);
-    moments = Sum{}(moments, moments_about<X, kWidth>(pivot, end, held));
-  }
-  moments = row_reduce(moments, Sum{}, float2{0.0f, 0.0f}, 0);
-  if (width == 0) return;
+    if (args.addend.data && step <= last) add_to_tile(args, offset, tile.end, pieces);
+    Held<kWidth> held;
+    APEX_UNROLL
+    for (int p = 0; p < kPieces<kWidth>; ++p) pieces[p].unpack(held[p]);
 
-  const float correction = args.mean ? moments.x * per_column : 0.0f;
-  const float variance = fmaf(-correction, correction, moments.y * per_column);
-  const float rstd = __frsqrt_rn((variance < 0.0f ? 0.0f : variance) + args.eps), shift = -correction * rstd;
-  if (threadIdx.x == 0) {
-    if (args.mean) args.mean[row] = pivot + correction;
-    args.rstd[row] = rstd;
-  }
+    if (args.mean) {
+      if (step == 0) {
+        float total = sum_of(held[0]);
+        APEX_UNROLL
+        for (int p = 1; p < kPieces<kWidth>; ++p) total += sum_of(held[p]);
+        pivot = row_reduce(total, Sum{}, 0.0f, 0) * (kTiled ? 1.0f / tile.end : per_column);
+      }
+      moments.x += subtract<kWidth>(pivot, tile.end, held);
+    }
+    if (step <= last) moments.y += sum_of_squares<kWidth>(held);
+    if (step < last) continue;
 
-  for (int tile = tiles - 1; tile >= 0; --tile) {
-    const int64_t start = int64_t{tile} * plan.tile_width;
-    const int end = columns_in_tile(args.width, start, plan.tile_width);
-    if (tile != tiles - 1) load_tile<X, kWidth>(args.sum ? args.sum : args.x.data, row_start + start, end, held);
+    if (step == last) {
+      moments = row_reduce(moments, Sum{}, float2{0.0f, 0.0f}, 0);
+      if (!exists) return;
+      const float correction = moments.x * per_column;
+      const float variance = fmaf(-correction, correction, moments.y * per_column);
+      rstd = inverse_root((variance < 0.0f ? 0.0f : variance) + args.eps);
+      shift = args.mean ? -correction * rstd : 0.0f;
+      if (threadIdx.x == 0) {
+        if (args.mean) args.mean[row] = pivot + correction;
+        args.rstd[row] = rstd;
+      }
+    }
+
+    const Affine affine = from_column(args.affine, tile.start);
+    void* y = tile_at(args.y.data, offset, size_of(args.y.dtype));
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
-      const Columns<kWidth> columns(p, end);
+      const Columns<kWidth> columns(p, tile.end);
       if (!columns.any()) break;
-      PieceValues values;
       APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(held[p][i] - pivot, rstd, shift);
-      if (args.affine.weight) apply(args.affine, start, columns, values);
-      store_to(args.y.data, args.y.dtype, row_start + start, columns, values);
+      for (float& value : held[p]) value = fmaf(value, rstd, shift);
+      if (affine.weight) apply(affine, columns, held[p]);
+      store_to(y, args.y.dtype, columns, held[p]);
     }
   }
 }
@@ -150,7 +165,8 @@ Status forward(const Forward& args, Stream stream) {
       return &forward_kernel<X, decltype(width)::value, decltype(tiled)::value>;
     });
   });
-  kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(args, plan, ahead);
+  kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(
+      args, plan, 1.0f / static_cast<float>(args.width), ahead);
   return last_launch();
 }
 

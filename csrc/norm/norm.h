@@ -29,6 +29,12 @@ struct Affine {
   DType dtype;
 };
 
+APEX_HD Affine from_column(Affine affine, int64_t column) {
+  const int64_t bytes = column * size_of(affine.dtype);
+  return {affine.weight ? static_cast<const char*>(affine.weight) + bytes : nullptr,
+          affine.bias ? static_cast<const char*>(affine.bias) + bytes : nullptr, affine.dtype};
+}
+
 struct Forward {
   int64_t rows, width;
   Input x;

@@ -41,7 +41,7 @@ __device__ __forceinline__ bool overhangs(Columns<kWidth> columns) {
 
 // scale * x, or -inf where hidden.
 template <class T, int kWidth>
-__device__ __forceinline__ void load_scores(const T* x, const uint8_t* mask, int end, float scale,
+__device__ __forceinline__ void load_scores(const void* x, const uint8_t* mask, int end, float scale,
                                             PieceValues (&values)[kPieces<kWidth>]) {
   Piece<T, kWidth> held[kPieces<kWidth>];
   Piece<uint8_t, kWidth> hidden[kPieces<kWidth>];
@@ -74,7 +74,7 @@ __device__ __forceinline__ float exponentiate(float peak, int end, PieceValues (
     PieceValues& piece = values[p];
     APEX_UNROLL
     for (float& value : piece) value = exp_for<T>(value - peak);
-    total += ((piece[0] + piece[1]) + (piece[2] + piece[3])) + ((piece[4] + piece[5]) + (piece[6] + piece[7]));
+    total += sum_of(piece);
   }
   return total;
 }
@@ -83,17 +83,16 @@ template <class T, int kWidth, bool kTiled>
 __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
     forward_kernel(const Scores scores, const void* x_matrix, const Mask mask, void* y_matrix, const RowPlan plan) {
   const int64_t row = row_of_thread(), visible = visible_keys(scores, row);
-  const T* x = static_cast<const T*>(x_matrix) + row * scores.keys;
   const uint8_t* hidden = mask.data ? mask_row(mask, scores.queries, row) : nullptr;
   PieceValues values[kPieces<kWidth>];
 
-  // Steps run up through the tiles for the peak and the sum, and from the last tile back down for the results.
   float peak = -FLT_MAX, total = 0.0f, factor = 0.0f;
   const int last = kTiled ? plan.tiles - 1 : 0;
   for (int step = 0; step <= 2 * last; ++step) {
-    const int64_t start = int64_t{last - abs(last - step)} * plan.tile_width;
-    const int end = columns_in_tile(visible, start, plan.tile_width);
-    load_scores<T, kWidth>(x + start, hidden ? hidden + start : nullptr, end, scores.scale, values);
+    const auto [start, end] = tile_of_step<kTiled>(step, plan, visible);
+    const int64_t offset = row * scores.keys + start;
+    load_scores<T, kWidth>(tile_at(x_matrix, offset, sizeof(T)), hidden ? hidden + start : nullptr, end, scores.scale,
+                           values);
     if (step <= last) {
       float highest = peak;
       APEX_UNROLL
@@ -113,7 +112,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
       factor = total == 0.0f ? 0.0f : 1.0f / total;
       if (row >= scores.rows) return;
     }
-    const int stored = columns_in_tile(scores.keys, start, plan.tile_width);
+    const int stored = tile_of_step<kTiled>(step, plan, scores.keys).end;
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
       Piece<T, kWidth> result{};
@@ -122,7 +121,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
         for (float& value : values[p]) value *= factor;
         result = Piece<T, kWidth>::of(values[p]);
       }
-      result.store(static_cast<T*>(y_matrix) + row * scores.keys + start, {p, stored});
+      result.store(tile_at(y_matrix, offset, sizeof(T)), {p, stored});
     }
   }
 }
@@ -144,13 +143,15 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
   float total = 0.0f;
   const int last = kTiled ? plan.tiles - 1 : 0;
   for (int step = 0; step <= 2 * last; ++step) {
-    const int64_t start = int64_t{last - abs(last - step)} * plan.tile_width, offset = row * scores.keys + start;
-    const int end = columns_in_tile(visible, start, plan.tile_width);
+    const auto [start, end] = tile_of_step<kTiled>(step, plan, visible);
+    const int64_t offset = row * scores.keys + start;
+    const void* dy_tile = tile_at(dy_matrix, offset, sizeof(T));
+    const void* y_tile = tile_at(y_matrix, offset, sizeof(T));
     Piece<T, kWidth> dy[kPieces<kWidth>], y[kPieces<kWidth>];
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
-      dy[p] = Piece<T, kWidth>::load(static_cast<const T*>(dy_matrix) + offset, {p, end});
-      y[p] = Piece<T, kWidth>::load(static_cast<const T*>(y_matrix) + offset, {p, end});
+      dy[p] = Piece<T, kWidth>::load(dy_tile, {p, end});
+      y[p] = Piece<T, kWidth>::load(y_tile, {p, end});
     }
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
@@ -170,7 +171,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
       total = row_reduce(total, Sum{}, 0.0f, 0);
       if (row >= scores.rows) return;
     }
-    const int stored = columns_in_tile(scores.keys, start, plan.tile_width);
+    const int stored = tile_of_step<kTiled>(step, plan, scores.keys).end;
     APEX_UNROLL
     for (int p = 0; p < kPieces<kWidth>; ++p) {
       Piece<T, kWidth> result{};
@@ -180,7 +181,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
         for (int i = 0; i < kPieceSize; ++i) dx[i] = scores.scale * y[p][i] * (dy[p][i] - total);
         result = Piece<T, kWidth>::of(dx);
       }
-      result.store(static_cast<T*>(dx_matrix) + offset, {p, stored});
+      result.store(tile_at(dx_matrix, offset, sizeof(T)), {p, stored});
     }
   }
 }

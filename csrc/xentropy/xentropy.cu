@@ -15,7 +15,7 @@ constexpr int kMaxThreads = 1024;
 constexpr int kForwardThreads = 256;
 constexpr int kBackwardThreads = 256;
 constexpr int kForwardPacks = 4;  // that a thread has in flight
-constexpr int kBackwardPacks = 2;
+constexpr int kBackwardPacks = 4;
 constexpr int kLineBytes = 128;
 
 // A row as single elements up to the first cache line boundary, whole packs, and single elements again.

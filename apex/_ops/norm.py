@@ -100,16 +100,13 @@ def forward(
     """The forward of every norm's ``autograd.Function``, whose first arguments are x, then any weight and bias."""
     if kernel is None:
         kernel = backend.on_kernel(x, weight, bias)
-    y, _, mean, rstd = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
+    y, _, stats = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
     ctx.settings = (shape, eps, centered, bool(memory_efficient), x.dtype, kernel)
-    if not memory_efficient:
-        ctx.save_for_backward(x, mean, rstd, weight, bias)
-        return y
-    ctx.save_for_backward(y, None, rstd, weight, bias)
-    if not torch.compiler.is_compiling():
+    ctx.save_for_backward(y if memory_efficient else x, stats, weight, bias)
+    if memory_efficient and not torch.compiler.is_compiling():
         # Double backward needs x's place in the graph, but none of its memory.
         with torch.enable_grad():
-            ctx.place_of_x = _Graft.apply(x.new_empty((), requires_grad=False).expand(x.shape), x)
+            ctx.place_of_x = _Graft.apply(x.new_empty(()).expand(x.shape), x)
     return y
 
 
@@ -120,17 +117,17 @@ def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    saved, mean, rstd, weight, bias = ctx.saved_tensors
+    saved, stats, weight, bias = ctx.saved_tensors
     shape, eps, centered, from_output, dtype, kernel = ctx.settings
     if backend.backward_on_kernel(dy):
         wants_affine = any(ctx.needs_input_grad[1:3])
         dx, _, dweight, dbias = norm_rows.backward(
-            dy, saved, mean, rstd, weight, bias, shape, eps, centered, from_output, dtype, wants_affine, kernel
+            dy, saved, stats, weight, bias, shape, eps, centered, from_output, dtype, wants_affine, kernel
         )
         return dx, dweight, dbias
     if from_output:
         with torch.no_grad():  # x less its mean, which a centered norm cannot tell from x
-            x = norm_rows.unit_from_output(saved, weight, bias, shape, eps) / norm_rows.per_row(rstd, saved, shape)
+            x = norm_rows.unit_from_output(saved, weight, bias, shape, eps) / norm_rows.per_row(stats[0], saved, shape)
         with torch.enable_grad():
             saved = _Graft.apply(x, ctx.place_of_x)
     return _portable_gradients(dy, saved, weight, bias, shape, eps, centered)
@@ -155,6 +152,10 @@ class _Norm(torch.autograd.Function):
         return *_gradients(ctx, dy), None
 
 
+# Function.apply's Python wrapper only looks for torch.func, which `normalize` rules out, and costs a tenth of a call.
+_apply_eagerly = super(torch.autograd.Function, _Norm).apply  # type: ignore[misc]
+
+
 def normalize(
     x: Tensor,
     weight: Tensor | None,
@@ -172,7 +173,10 @@ def normalize(
         return portable(x, weight, bias, list(shape), eps, centered).to(dtype)
     if not torch.is_grad_enabled():
         return norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)[0]
-    return _Norm.apply(x, weight, bias, (shape, eps, centered, memory_efficient, dtype, kernel))
+    settings = (shape, eps, centered, memory_efficient, dtype, kernel)
+    if torch.compiler.is_compiling():
+        return _Norm.apply(x, weight, bias, settings)
+    return _apply_eagerly(x, weight, bias, settings)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -181,8 +185,8 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, addend: Tensor, weight: Tensor | None, bias: Tensor | None, settings: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None]:
         shape, eps, centered, dtype, kernel = settings
-        y, total, mean, rstd = norm_rows.forward(x, addend, weight, bias, shape, eps, centered, dtype, kernel)
-        ctx.save_for_backward(total, mean, rstd, weight, bias)
+        y, total, stats = norm_rows.forward(x, addend, weight, bias, shape, eps, centered, dtype, kernel)
+        ctx.save_for_backward(total, stats, weight, bias)
         ctx.settings = (shape, eps, centered, kernel, None if addend.dtype == x.dtype else addend.dtype)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
@@ -192,11 +196,11 @@ class _AddNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
         if dy is None:
             return dsum, dsum, None, None, None
-        total, mean, rstd, weight, bias = ctx.saved_tensors
+        total, stats, weight, bias = ctx.saved_tensors
         shape, eps, centered, kernel, addend_dtype = ctx.settings
         if backend.backward_on_kernel(dy) and (dsum is None or backend.backward_on_kernel(dsum)):
             dx, daddend, dweight, dbias = norm_rows.backward(
-                dy, total, mean, rstd, weight, bias, shape, eps, centered, False, total.dtype,
+                dy, total, stats, weight, bias, shape, eps, centered, False, total.dtype,
                 any(ctx.needs_input_grad[2:4]), kernel, dsum, addend_dtype,
             )  # fmt: skip
             return dx, dx if daddend is None else daddend, dweight, dbias, None

@@ -23,8 +23,8 @@ def forward(
     shape = norm.checked_shape(x, normalized_shape, weight, bias)
     dtype = norm.result_dtype(x.dtype, weight, mixed)
     kernel = backend.on_kernel(x, weight, bias)
-    results = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
-    return [result for result in results if result is not None]
+    y, _, stats = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
+    return [y, *reversed(stats.unbind())]
 
 
 def _checked_statistic(name: str, statistic: Tensor | None, saved: Tensor, shape: Sequence[int]) -> Tensor:
@@ -34,7 +34,7 @@ def _checked_statistic(name: str, statistic: Tensor | None, saved: Tensor, shape
         raise RuntimeError(
             f"apex: a tensor of shape {tuple(saved.shape)} needs the forward's {name}, of shape {(rows,)}, not {found}"
         )
-    return statistic.to(torch.promote_types(saved.dtype, torch.float32)).contiguous()
+    return statistic.to(torch.promote_types(saved.dtype, torch.float32)).reshape(1, rows).contiguous()
 
 
 @torch.no_grad()
@@ -54,11 +54,12 @@ def backward(
     shape = norm.checked_shape(saved, normalized_shape, weight, bias)
     if dy.shape != saved.shape:
         raise RuntimeError(f"apex: the gradient's shape {tuple(dy.shape)} must equal the input's {tuple(saved.shape)}")
-    rstd = _checked_statistic("inverse deviation", rstd, saved, shape)
-    mean = _checked_statistic("mean", mean, saved, shape) if centered and not from_output else None
+    stats = _checked_statistic("inverse deviation", rstd, saved, shape)
+    if centered and not from_output:
+        stats = torch.cat([stats, _checked_statistic("mean", mean, saved, shape)])
     dtype = norm.result_dtype(saved.dtype, None, False)
-    kernel = backend.on_kernel(saved, dy, mean, rstd, weight, bias)
+    kernel = backend.on_kernel(saved, dy, stats, weight, bias)
     results = norm_rows.backward(
-        dy, saved, mean, rstd, weight, bias, shape, eps, centered, bool(from_output), dtype, True, kernel
+        dy, saved, stats, weight, bias, shape, eps, centered, bool(from_output), dtype, True, kernel
     )
     return [result for result in results if result is not None]

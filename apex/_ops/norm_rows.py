@@ -1,6 +1,7 @@
 """One forward or backward pass of a norm, outside autograd, on the kernels or in PyTorch.
 
-Callers have checked the shapes. csrc/norm/norm.h has the formulas.
+Callers have checked the shapes. csrc/norm/norm.h has the formulas. `stats` is [1, rows] or [2, rows]: rstd, then
+any means. They share a tensor because on small inputs each allocation shows.
 """
 
 import math
@@ -11,15 +12,16 @@ from torch import Tensor
 _library = torch.library.Library("apex", "FRAGMENT")
 _library.define(
     "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
-    " Tensor(c!)? mean, Tensor(d!) rstd, int width, float eps) -> ()"
+    " Tensor(c!) stats, int width, float eps, bool centered) -> ()"
 )
 _library.define(
-    "norm_backward(Tensor dy, Tensor saved, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias, Tensor? dsum,"
+    "norm_backward(Tensor dy, Tensor saved, Tensor stats, Tensor? weight, Tensor? bias, Tensor? dsum,"
     " Tensor(a!) dx, Tensor(b!)? daddend, Tensor(c!)? dweight, Tensor(d!)? dbias, Tensor(e!) workspace, int width,"
     " float eps, bool centered, bool from_output) -> ()"
 )
-_library.impl("norm_forward", lambda *args: None, "Meta")
-_library.impl("norm_backward", lambda *args: None, "Meta")
+for _name in ("norm_forward", "norm_backward"):
+    _library.impl(_name, lambda *args: None, "Meta")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 _forward_op = torch.ops.apex.norm_forward.default
 _backward_op = torch.ops.apex.norm_backward.default
 
@@ -55,20 +57,19 @@ def forward(
     centered: bool,
     dtype: torch.dtype,
     kernel: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
-    """Returns y, x + addend in x's dtype (or None), the means (None unless centered) and rstd."""
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Returns y, x + addend in x's dtype (or None), and the stats."""
     x = x.contiguous()
     if kernel and (size := x.numel()):
         width = math.prod(shape)
         weight, bias = _kernel_affine(weight, bias)
         y = torch.empty_like(x, dtype=dtype)
-        rstd = x.new_empty(size // width, dtype=torch.float32)
-        mean = torch.empty_like(rstd) if centered else None
+        stats = x.new_empty((2 if centered else 1, size // width), dtype=torch.float32)
         total = None
         if addend is not None:
             addend, total = addend.contiguous(), torch.empty_like(x)
-        _forward_op(x, addend, weight, bias, y, total, mean, rstd, width, eps)
-        return y, total, mean, rstd
+        _forward_op(x, addend, weight, bias, y, total, stats, width, eps, centered)
+        return y, total, stats
 
     total = None if addend is None else x + addend.contiguous()
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -76,11 +77,12 @@ def forward(
     weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
     if centered:
         y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
-        mean = mean.flatten()
+        stats = [rstd.flatten(), mean.flatten()]
     else:
-        mean, rstd = None, torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
+        rstd = torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
         y = x * rstd if weight is None else x * rstd * weight
-    return y if dtype == wide else y.to(dtype), total, mean, rstd.flatten()
+        stats = [rstd.flatten()]
+    return y if dtype == wide else y.to(dtype), total, torch.stack(stats)
 
 
 def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Tensor:
@@ -103,8 +105,7 @@ def per_row(statistic: Tensor, like: Tensor, shape: Shape) -> Tensor:
 def backward(
     dy: Tensor,
     saved: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
+    stats: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     shape: Shape,
@@ -133,14 +134,14 @@ def backward(
         dweight = torch.empty_like(gain) if wants_affine and gain is not None else None
         dbias = torch.empty_like(offset) if wants_affine and offset is not None else None
         blocks = 0 if dweight is None else min(rows, _MAX_BLOCKS, _MAX_PARTIAL_COLUMNS // width + 1)
-        workspace = rstd.new_empty(2 * (blocks * width + rows * (width // 1024)) + 4)
+        workspace = stats.new_empty(2 * (blocks * width + rows * (width // 1024)) + 4)
         dsum = None if dsum is None else dsum.contiguous()
         _backward_op(
-            dy, saved, mean, rstd, gain, offset, dsum, dx, daddend, dweight, dbias, workspace,
+            dy, saved, stats, gain, offset, dsum, dx, daddend, dweight, dbias, workspace,
             width, eps, centered, from_output,
         )  # fmt: skip
     else:
-        dx, dweight, dbias = _portable_backward(dy, saved, mean, rstd, weight, bias, shape, eps, centered, from_output)
+        dx, dweight, dbias = _portable_backward(dy, saved, stats, weight, bias, shape, eps, centered, from_output)
         dx = (dx if dsum is None else dx + dsum).contiguous()
         dx, daddend = dx.to(dtype), None if addend_dtype is None else dx.to(addend_dtype)
     if not wants_affine:
@@ -159,8 +160,7 @@ def _gradient_of(parameter: Tensor | None, grad: Tensor | None) -> Tensor | None
 def _portable_backward(
     dy: Tensor,
     saved: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
+    stats: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     shape: Shape,
@@ -169,11 +169,11 @@ def _portable_backward(
     from_output: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     wide = torch.promote_types(saved.dtype, torch.float32)
-    dy, saved, rstd = dy.to(wide), saved.to(wide), per_row(rstd, saved, shape).to(wide)
+    dy, saved, rstd = dy.to(wide), saved.to(wide), per_row(stats[0], saved, shape).to(wide)
     weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
-    if mean is not None and saved.numel():
+    if centered and not from_output and saved.numel():
         wanted = [True, weight is not None, bias is not None]
-        mean = per_row(mean, saved, shape).to(wide)
+        mean = per_row(stats[1], saved, shape).to(wide)
         return torch.ops.aten.native_layer_norm_backward(dy, saved, shape, mean, rstd, weight, bias, wanted)
 
     row = tuple(range(-len(shape), 0))

@@ -31,7 +31,7 @@ int64_t rows_of(const Tensor& matrix, int64_t width) {
 }
 
 void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, OptionalTensor bias, Tensor y,
-                  OptionalTensor sum, OptionalTensor mean, Tensor rstd, int64_t width, double eps) {
+                  OptionalTensor sum, Tensor stats, int64_t width, double eps, bool centered) {
   STD_TORCH_CHECK(addend.has_value() == sum.has_value(), "apex: a norm takes `addend` and `sum` together");
   const RowBuffers buffers(x);
   const int64_t rows = rows_of(x, width), size = rows * width;
@@ -43,15 +43,15 @@ void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, Option
   args.sum = buffers.of("sum", sum, size, args.x.dtype);
   args.affine = affine_of(buffers, weight, bias, width);
   args.y = typed<norm::Output>(buffers, "y", y, size);
-  args.mean = static_cast<float*>(buffers.of("mean", mean, rows, DType::kFloat32));
-  args.rstd = static_cast<float*>(buffers.of("rstd", rstd, rows, DType::kFloat32));
+  args.rstd = static_cast<float*>(buffers.of("stats", stats, centered ? 2 * rows : rows, DType::kFloat32));
+  args.mean = centered ? args.rstd + rows : nullptr;
   args.eps = static_cast<float>(eps);
   if (rows > 0) launch_on(buffers.device(), [&](Stream stream) { return norm::forward(args, stream); });
 }
 
-void norm_backward(Tensor dy, Tensor saved, OptionalTensor mean, Tensor rstd, OptionalTensor weight,
-                   OptionalTensor bias, OptionalTensor dsum, Tensor dx, OptionalTensor daddend, OptionalTensor dweight,
-                   OptionalTensor dbias, Tensor workspace, int64_t width, double eps, bool centered, bool from_output) {
+void norm_backward(Tensor dy, Tensor saved, Tensor stats, OptionalTensor weight, OptionalTensor bias,
+                   OptionalTensor dsum, Tensor dx, OptionalTensor daddend, OptionalTensor dweight, OptionalTensor dbias,
+                   Tensor workspace, int64_t width, double eps, bool centered, bool from_output) {
   const RowBuffers buffers(dy);
   const int64_t rows = rows_of(dy, width), size = rows * width;
   norm::Backward args{};
@@ -59,8 +59,9 @@ void norm_backward(Tensor dy, Tensor saved, OptionalTensor mean, Tensor rstd, Op
   args.width = width;
   args.dy = typed<norm::Input>(buffers, "dy", dy, size);
   args.saved = typed<norm::Input>(buffers, "saved", saved, size);
-  args.mean = static_cast<float*>(buffers.of("mean", mean, rows, DType::kFloat32));
-  args.rstd = static_cast<float*>(buffers.of("rstd", rstd, rows, DType::kFloat32));
+  const bool needs_mean = centered && !from_output, has_mean = needs_mean || stats.numel() == 2 * rows;
+  args.rstd = static_cast<float*>(buffers.of("stats", stats, has_mean ? 2 * rows : rows, DType::kFloat32));
+  args.mean = needs_mean ? args.rstd + rows : nullptr;
   args.affine = affine_of(buffers, weight, bias, width);
   args.dsum = typed<norm::Input>(buffers, "dsum", dsum, size);
   args.dx = typed<norm::Output>(buffers, "dx", dx, size);

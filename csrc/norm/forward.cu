@@ -104,8 +104,9 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
     if (step < last) {
       const Tile next = tile_of_step<kTiled>(step + 1, plan, exists ? args.width : 0);
       prefetch(tile_at(args.x.data, row_start + next.start, sizeof(X)), next.end * sizeof(X));
-    } else if (!kTiled && ahead && row + ahead < args.rows) {
-      prefetch(tile_at(args.x.data, row_start + ahead * args.width, sizeof(X)), tile.end * sizeof(X));
+    } else if (step == last && ahead && row + ahead < args.rows) {
+      const Tile first = tile_of_step<kTiled>(0, plan, args.width);
+      prefetch(tile_at(args.x.data, row_start + ahead * args.width, sizeof(X)), first.end * sizeof(X));
     }
     if (args.addend.data && step <= last) add_to_tile(args, offset, tile.end, pieces);
     Held<kWidth> held;

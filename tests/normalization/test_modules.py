@@ -181,7 +181,7 @@ def test_backward_keeps_one_activation(device, kind, memory_efficient):
     x, kept = torch.randn(100, WIDTH, device=device, dtype=torch.bfloat16, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         y = layer(x)
-    assert [t.data_ptr() for t in kept if t.numel() > 100] == [(y if memory_efficient else x).data_ptr()]
+    assert [t.data_ptr() for t in kept if t.numel() > 2 * len(x)] == [(y if memory_efficient else x).data_ptr()]
 
 
 @pytest.mark.gpu
@@ -213,14 +213,16 @@ def test_autocast_narrows_only_the_result(kind, dtype):
 def test_opcheck():
     if not _native.serves(torch.device("cuda", 0)):
         pytest.skip("no CUDA kernels")
-    shapes = [(5, 8)] * 6 + [(8,)] * 4 + [(5,)] * 2 + [(100,)]
-    x, addend, y, total, dy, dx, weight, bias, dweight, dbias, mean, rstd, workspace = (
+    shapes = [(5, 8)] * 6 + [(8,)] * 4 + [(2, 5), (100,)]
+    x, addend, y, total, dy, dx, weight, bias, dweight, dbias, stats, workspace = (
         torch.rand(shape, device="cuda") for shape in shapes
     )
-    torch.library.opcheck(torch.ops.apex.norm_forward.default, (x, addend, weight, bias, y, total, mean, rstd, 8, 1e-5))
+    torch.library.opcheck(
+        torch.ops.apex.norm_forward.default, (x, addend, weight, bias, y, total, stats, 8, 1e-5, True)
+    )
     torch.library.opcheck(
         torch.ops.apex.norm_backward.default,
-        (dy, x, mean, rstd, weight, bias, addend, dx, None, dweight, dbias, workspace, 8, 1e-5, True, False),
+        (dy, x, stats, weight, bias, addend, dx, None, dweight, dbias, workspace, 8, 1e-5, True, False),
     )
 
 

@@ -230,11 +230,11 @@ def test_kernels_stay_inside_their_buffers(kernels, dtype):
         (x, weight, bias), dy = sample(5, width, True, dtype, "cuda")
         x, weight, bias, dy, zeros = map(guard, (x, weight, bias, dy, torch.zeros_like(x)))
         y, total, dx, dweight, dbias = map(guard.unwritten, (x, x, x, weight, bias))
-        mean, rstd = (guard.unwritten(x[:, 0].float()) for _ in range(2))
+        stats = guard.unwritten(torch.empty(2, 5, device="cuda"))
         workspace = guard.unwritten(torch.empty(4 * width + 10 * (width // 1024) + 4, device="cuda"))
-        kernels.norm_forward(x, zeros, weight, bias, y, total, mean, rstd, width, EPS)
+        kernels.norm_forward(x, zeros, weight, bias, y, total, stats, width, EPS, True)
         kernels.norm_backward(
-            dy, total, mean, rstd, weight, bias, zeros, dx, None, dweight, dbias, workspace, width, EPS, True, False
+            dy, total, stats, weight, bias, zeros, dx, None, dweight, dbias, workspace, width, EPS, True, False
         )
         guard.assert_intact()
         for pair in zip((y, dx, dweight, dbias), exact(True, (x, weight, bias), dy), strict=True):
@@ -244,15 +244,15 @@ def test_kernels_stay_inside_their_buffers(kernels, dtype):
 @pytest.mark.gpu
 def test_kernels_refuse_buffers_that_do_not_fit(kernels):
     x = torch.ones(4, 8, device="cuda")
-    good = {"x": x, "addend": None, "weight": x[0], "bias": None, "y": x.clone(), "sum": None, "mean": None}
-    good |= {"rstd": x.new_empty(4), "width": 8, "eps": EPS}
-    bad = [{"y": x[:3]}, {"weight": x[0, :4]}, {"weight": x[0].cpu()}, {"rstd": x.new_empty(4).half()}]
-    for change in [*bad, {"x": x.T}, {"width": 0}, {"width": 7}, {"addend": x}]:
+    good = {"x": x, "addend": None, "weight": x[0], "bias": None, "y": x.clone(), "sum": None, "centered": False}
+    good |= {"stats": x.new_empty(4), "width": 8, "eps": EPS}
+    bad = [{"y": x[:3]}, {"weight": x[0, :4]}, {"weight": x[0].cpu()}, {"stats": x.new_empty(4).half()}]
+    for change in [*bad, {"x": x.T}, {"width": 0}, {"width": 7}, {"addend": x}, {"centered": True}]:
         with pytest.raises(RuntimeError, match="apex: "):
             kernels.norm_forward(**good | change)
     with pytest.raises(RuntimeError, match="workspace is too small"):
         kernels.norm_backward(
-            x, x, None, good["rstd"], x[0], None, None, x.clone(), None, x[0].clone(), None, x.new_empty(8),
+            x, x, good["stats"], x[0], None, None, x.clone(), None, x[0].clone(), None, x.new_empty(8),
             8, EPS, False, False,
         )  # fmt: skip
 

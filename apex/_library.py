@@ -61,7 +61,7 @@ def read(path: Path) -> Library:
     try:
         content = path.read_bytes()
         checksum = path.with_name(f"{path.name}.sha256")
-        expected = checksum.read_bytes().strip() if checksum.exists() else None
+        expected = checksum.read_bytes()[:64] if checksum.exists() else None
     except OSError as error:
         raise Unusable(f"cannot be read ({error.strerror})") from None
     if expected is not None and hashlib.sha256(content).hexdigest().encode() != expected:

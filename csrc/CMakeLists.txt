@@ -21,8 +21,7 @@ set_target_properties(
              CXX_STANDARD_REQUIRED ON
              CXX_EXTENSIONS OFF
              CXX_VISIBILITY_PRESET hidden
-             VISIBILITY_INLINES_HIDDEN ON
-             INSTALL_RPATH "$ORIGIN")
+             VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(apex PRIVATE .)
 target_include_directories(apex SYSTEM PRIVATE "${TORCH_INCLUDE_DIR}")
 target_compile_definitions(apex PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
@@ -75,10 +74,4 @@ if(NOT APEX_VARIANT STREQUAL "cpu")
              APEX_ARCHITECTURES="${architectures}")
 endif()
 
-# The loader compares the library with this checksum, so nothing may edit the file after it is installed.
 install(TARGETS apex LIBRARY DESTINATION lib RUNTIME DESTINATION bin ARCHIVE EXCLUDE_FROM_ALL)
-install(CODE [[
-  set(library "${CMAKE_INSTALL_PREFIX}/$<IF:$<PLATFORM_ID:Windows>,bin,lib>/$<TARGET_FILE_NAME:apex>")
-  file(SHA256 "${library}" checksum)
-  file(WRITE "${library}.sha256" "${checksum}\n")
-]])

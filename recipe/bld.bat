@@ -23,3 +23,8 @@ if errorlevel 1 exit /b 1
 
 cmake --install native
 if errorlevel 1 exit /b 1
+
+rem apex compares the library with its checksum before loading it.
+cd /d "%LIBRARY_BIN%"
+cmake -E sha256sum apex.dll >apex.dll.sha256
+if errorlevel 1 exit /b 1

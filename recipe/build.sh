@@ -16,11 +16,13 @@ if [[ "${apex_variant}" != cpu ]]; then
   )
 fi
 
-# CMakeLists.txt sets a relative run path; this one would name the build folder.
-export LDFLAGS="${LDFLAGS//-Wl,-rpath,${PREFIX}\/lib/}"
-
 # shellcheck disable=SC2086  # CMAKE_ARGS holds several words
 cmake -S csrc -B native -G Ninja ${CMAKE_ARGS} "${options[@]}" \
   -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="${PREFIX}" -DCMAKE_PREFIX_PATH="${PREFIX}"
 cmake --build native --parallel "${CPU_COUNT}"
 cmake --install native --strip
+
+# apex compares the library with its checksum before loading it, so the run path is set here and not by conda-build.
+cd "${PREFIX}/lib"
+patchelf --force-rpath --set-rpath "\$ORIGIN" libapex.so
+cmake -E sha256sum libapex.so >libapex.so.sha256

@@ -65,6 +65,7 @@ outputs:
         - {{ compiler("cuda") }}  # [cuda_compiler_version != "None"]
         - cmake >=3.26
         - ninja
+        - patchelf  # [linux]
       host:
         - libtorch {{ libtorch }} {{ apex_variant }}_*
         - cuda-version {{ cuda_compiler_version }}  # [cuda_compiler_version != "None"]

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -123,6 +124,9 @@ def python_in(prefix: Path) -> Path:
 
 class Workspace:
     def __init__(self) -> None:
+        machine = f"{platform.system()} {platform.machine()}"
+        if machine not in ("Linux x86_64", "Windows AMD64"):
+            raise Failure(f"the recipe is for x86-64 Linux and Windows, not {machine}; use `pip install .` here")
         self.home = find_home()
         self.home.mkdir(parents=True, exist_ok=True)
         self.channel = self.home / "channel"
@@ -190,8 +194,8 @@ class Workspace:
 
     def packages(self, name: str) -> list[Path]:
         """The channel's files for a variant, or for "python", the Python layer."""
-        platform = "win-64" if WINDOWS else "linux-64"
-        pattern = "noarch/apex-python-*.conda" if name == "python" else f"{platform}/apex-*-{name}_*.conda"
+        subdir = "win-64" if WINDOWS else "linux-64"
+        pattern = "noarch/apex-python-*.conda" if name == "python" else f"{subdir}/apex-*-{name}_*.conda"
         return sorted(self.channel.glob(pattern))
 
     def build(self, variants: list[str]) -> None:

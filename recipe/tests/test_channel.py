@@ -49,7 +49,7 @@ def test_the_solver_follows_the_driver(workspace, call, tmp_path, driver, varian
     ("source", "versions"), [("folder", ["python=3.14"]), ("http", ["python=3.10", "pytorch=2.10"])]
 )
 def test_it_installs_and_runs_with_no_compiler(workspace, served, call, tmp_path, source, versions):
-    prefix = tmp_path / "моя среда"
+    prefix = tmp_path / "моя папка" / "среда"  # conda itself refuses a space in the last part
     channel = {"folder": workspace.channel, "http": served}[source]
     call(*CONDA, "create", "-y", "-p", prefix, *channels(channel), "apex", *versions, CONDA_OVERRIDE_CUDA="")
     assert not [path for path in (prefix / "bin").iterdir() if re.search(r"(gcc|g\+\+|nvcc|ninja)$", path.name)]

@@ -27,7 +27,9 @@ def test_the_python_layer_installs_and_works(workspace, source, call, tmp_path, 
         call("git", "init", cwd=source)
         call("git", "add", ".", cwd=source)
         call("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All", cwd=source)
-    target = {"folder": ["."], "git": [f"git+{source.as_uri()}"], "editable": ["-e", "."]}[way]
+    # Given a URL, pip would be content with the borrowed apex.
+    url = ["--ignore-installed", "--no-deps", f"git+{source.as_uri()}"]
+    target = {"folder": ["."], "git": url, "editable": ["-e", "."]}[way]
     installing = call(tools / "python", "-m", "pip", "install", "-v", *target, cwd=source, PATH=str(tools))
     assert CONDA_COMMAND not in installing.stdout + installing.stderr
 

@@ -43,13 +43,13 @@ def main(arguments: list[str] | None = None) -> list[float]:
     device = options.device
     torch.manual_seed(0)
     generator = layers(NOISE, 2).to(device)
-    discriminator = layers(2, 1).append(nn.Sigmoid()).to(device)
+    discriminator = layers(2, 1).to(device)
     optimizer_g = FusedAdam(generator.parameters(), lr=1e-3, betas=(0.5, 0.999))
     optimizer_d = FusedAdam(discriminator.parameters(), lr=4e-3, betas=(0.5, 0.999))
     [generator, discriminator], [optimizer_g, optimizer_d] = amp.initialize(
         [generator, discriminator], [optimizer_g, optimizer_d], opt_level=options.opt_level, num_losses=2
     )
-    criterion = nn.BCELoss()
+    criterion = nn.BCEWithLogitsLoss()  # BCELoss works too, but a 16-bit sigmoid saturates and drags the scale down
     real, fake = torch.ones(BATCH, 1, device=device), torch.zeros(BATCH, 1, device=device)
 
     distances = []

@@ -23,7 +23,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--accumulate", type=int, default=2, help="backward passes per step")
     parser.add_argument("--width", type=int, default=128, help="the model's width, a multiple of 4")
     parser.add_argument("--checkpoint", type=Path, help="resume from this file if it exists, and save to it at the end")
-    parser.add_argument("--device", choices=devices, default=devices[-1], help="a CPU is often slow in 16 bits")
+    parser.add_argument("--device", choices=devices, default=devices[-1], help="most CPUs are slow in 16 bits")
     options = parser.parse_args(arguments)
     for name in ("steps", "batch", "accumulate", "width"):
         if getattr(options, name) < 1:

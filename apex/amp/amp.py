@@ -45,9 +45,9 @@ def register_promote_function(module: Any, name: str) -> None:
 def _register(module: Any, name: str, decorator: Callable[[Function], Function]) -> None:
     if not callable(getattr(module, name, None)):
         raise ValueError(f"amp.register_{decorator.__name__}: {module!r} has no function named {name!r}; name one")
-    function = getattr(module, name)
-    if getattr(function, "_amp_registered", None) is function:  # a later registration replaces an earlier one
-        function = function.__wrapped__
+    function: Any = getattr(module, name)
+    if function is getattr(function, "_amp_registered", None):  # a later registration replaces an earlier one
+        function = vars(function)["__wrapped__"]
     wrapper: Any = decorator(function)
     wrapper._amp_registered = wrapper
     # A class would bind the wrapper to its instances, though a static method or an autograd Function's `apply` is not.

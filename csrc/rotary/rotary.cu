@@ -79,7 +79,7 @@ struct alignas(kSize == 1 ? sizeof(float) : kPackBytes) Factors {
 };
 
 template <class T, class Unit>
-__global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem, const Tiling tiling) {
+__global__ void __launch_bounds__(kThreads, 3) rotate_kernel(const Problem problem, const Tiling tiling) {
   constexpr int kSize = Unit::kSize;
   extern __shared__ float4 shared[];
 

@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import itertools
+import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._ops.multi_tensor.table import Scalar
+from apex._ops.multi_tensor.table import Scalar, owns_memory
 from apex._ops.multi_tensor.update import Step
 from apex.optimizers import _groups, _scaling, _state
 from apex.optimizers._checkpoints import CheckpointedOptimizer
@@ -44,6 +47,7 @@ class FusedOptimizer(CheckpointedOptimizer):
     _model_params: Mapping[Tensor, Tensor] = MappingProxyType({})
     #: Whether unscaling by `grad_scale` is written back to the gradients, as GradScaler's users expect.
     _stores_unscaled_grads = True
+    _supports_scaling: bool | None = None
 
     def __init__(
         self,
@@ -61,20 +65,30 @@ class FusedOptimizer(CheckpointedOptimizer):
             raise ValueError(f"{name}: bf16_mode is {bf16_mode!r}; choose one of {get_args(Bf16Mode)}")
         if master_weights and bf16_mode != "nearest":
             raise ValueError(f"{name}: bf16_mode={bf16_mode!r} replaces master weights; leave out master_weights=True")
-        if not isinstance(seed, int):
+        if not isinstance(seed, numbers.Integral):
             raise ValueError(f"{name}: seed is {seed!r}; give an integer")
         self.capturable, self.master_weights, self.bf16_mode = capturable, master_weights, bf16_mode
         self._set_grad_none = set_grad_none
-        self.defaults = defaults | ({"rounding_seed": seed} if bf16_mode == "stochastic" else {})
+        self.defaults = defaults | ({"rounding_seed": int(seed)} if bf16_mode == "stochastic" else {})
         self.max_grad_norm = max_grad_norm
         self._checked_limit()
-        # A subclass with a step of its own may know nothing of scales, so there GradScaler does the work, unless
-        # upstream too would have left it to the step.
-        self._step_supports_amp_scaling = capturable or inspect.unwrap(type(self).step) is FusedOptimizer.step
         super().__init__(params, self.defaults)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {key: self.__dict__[key] for key in ["max_grad_norm"] if key in self.__dict__}
+    @property
+    def _has_fused_step(self) -> bool:
+        """False in a subclass with a step of its own, which may know nothing of `grad_scale` and `found_inf`."""
+        return inspect.unwrap(type(self).step) is FusedOptimizer.step
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler's question. Upstream says yes if capturable; so do we wherever else that is safe."""
+        if self._supports_scaling is not None:
+            return self._supports_scaling
+        return self.capturable or (self._has_fused_step and _scaling.is_plain_scaler(sys._getframe(1)))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self._supports_scaling = value
 
     @property
     def set_grad_none(self) -> bool:
@@ -95,6 +109,8 @@ class FusedOptimizer(CheckpointedOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # else torch's error is the right one
             self._check_settings(type(self).__name__, self.defaults | param_group)
+            if self.bf16_mode == "stochastic":
+                param_group.setdefault("rounding_seed", self.defaults["rounding_seed"] + (len(self.param_groups) << 32))
         super().add_param_group(param_group)
         self._place_settings(self.param_groups[-1])
 
@@ -113,18 +129,18 @@ class FusedOptimizer(CheckpointedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(scaler)
+        self._fused_step(scaler)
         return loss
 
-    def _update(self, job: Job, step: Step) -> None:
+    def _apply_rule(self, job: Job, step: Step) -> None:
         """Launches the rule on one group."""
         raise TypeError(f"{type(self).__name__} defines no update rule")
 
     def _take_keywords(self, kwargs: dict[str, Any]) -> Any:
         """Removes the keywords of `step` that this class knows, and returns the GradScaler among them."""
 
-    def _moments_of(self, group: Group) -> Sequence[str]:
-        return list(self._moments)
+    def _moment_keys(self, group: Group) -> Sequence[str]:
+        return list(self._moment_widths)
 
     def _gradient_factor(self) -> float:
         return 1.0
@@ -136,16 +152,18 @@ class FusedOptimizer(CheckpointedOptimizer):
         return True
 
     def _create_state(self, group: Group, param: Tensor, state: State) -> None:
-        for key in self._moments_of(group):
+        for key in self._moment_keys(group):
             if state.get(key) is None:
                 _state.check_not_capturing(type(self).__name__, param)
                 state[key] = torch.zeros_like(param, dtype=self._moment_dtype(key, param))
 
     @outside_graphs
-    def _step(self, scaler: Any) -> None:
+    def _fused_step(self, scaler: Any) -> None:
         limit = self._checked_limit()
-        jobs = [job for number, group in enumerate(self.param_groups) if (job := self._prepare(number, group))]
         scale, found_inf = _scaling.loss_scale_of(self, scaler)
+        store_grad = scale is not None and not limit and self._stores_unscaled_grads
+        prepared = (self._prepare_group(number, group, store_grad) for number, group in enumerate(self.param_groups))
+        jobs = [job for job in prepared if job]
         factor: Scalar = self._gradient_factor()
         if scale is not None:
             factor = factor / (scale.reshape(()).float() if isinstance(scale, Tensor) else scale)
@@ -153,17 +171,16 @@ class FusedOptimizer(CheckpointedOptimizer):
         factor, skip, self.grad_norm = _scaling.judge([job.operands for job in jobs], factor, found_inf, clip)
 
         if self._counts_steps():
-            self._count(jobs, skip)
-        store_grad = scale is not None and not limit and self._stores_unscaled_grads
+            self._count_step(jobs, skip)
         for job in jobs:
             group = job.group
             count = group["step"] if self._counts_steps() else 1
             seed = (
                 group.get("rounding_seed", self.defaults["rounding_seed"]) if self.bf16_mode == "stochastic" else None
             )
-            self._update(job, Step(group["lr"], count, factor, 0.0 if skip is None else skip, store_grad, seed))
+            self._apply_rule(job, Step(group["lr"], count, factor, 0.0 if skip is None else skip, store_grad, seed))
 
-    def _count(self, jobs: list[Job], skip: Tensor | None) -> None:
+    def _count_step(self, jobs: list[Job], skip: Tensor | None) -> None:
         on_host = [job for job in jobs if not isinstance(job.group.get("step"), Tensor)]
         if any(job.operands.device.type == "cuda" for job in on_host) and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -179,13 +196,13 @@ class FusedOptimizer(CheckpointedOptimizer):
 
     def _checked_limit(self) -> float | None:
         limit = self.max_grad_norm
-        if limit is not None and not (isinstance(limit, int | float | Tensor) and limit >= 0):
+        if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) >= 0):
             raise ValueError(
                 f"{type(self).__name__}: max_grad_norm is {limit!r}; give a positive number, or None for no limit"
             )
-        return limit
+        return None if limit is None else float(limit)
 
-    def _prepare(self, number: int, group: Group) -> Job | None:
+    def _prepare_group(self, number: int, group: Group, store_grad: bool) -> Job | None:
         """Changes no parameter, so that an error in any group leaves them all as they were."""
         name = type(self).__name__
         params = group["params"]
@@ -200,28 +217,35 @@ class FusedOptimizer(CheckpointedOptimizer):
             return None
         if len(present) < len(grads):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-        if self.capturable and isinstance(group["lr"], Tensor) and group["lr"].is_cpu:
-            _groups.keep_rate_on_device(group)  # the parameters have moved since construction
+        if self.capturable and not _state.is_capturing(params[0]):
+            _groups.keep_rate_on_device(group)  # a number may have been assigned, or the parameters moved
 
-        states = list(map(self.state.__getitem__, params))
-        keys = self._moments_of(group)
-        try:
-            moments = [list(map(itemgetter(key), states)) for key in keys]
-        except KeyError:
+        if self.bf16_mode != "nearest" and not all(map(owns_memory, set(map(type, params)))):
+            raise RuntimeError(
+                f"{name}: group {number} has tensor subclasses, such as DTensor, which bf16_mode={self.bf16_mode!r}"
+                " cannot round; use master_weights=True"
+            )
+
+        keys = self._moment_keys(group)
+        is_stateless = not (keys or self.master_weights or self.bf16_mode == "remainder")
+        states = [] if is_stateless else list(map(self.state.__getitem__, params))
+        moments = _columns_of(states, keys)
+        if moments is None:
             for param, state in zip(params, states, strict=True):
                 self._create_state(group, param, state)
-            moments = [list(map(itemgetter(key), states)) for key in keys]
+            moments = _columns_of(states, keys)
 
         def describe(row: int, column: int) -> str:
             position = next(at for at, param in enumerate(group["params"]) if param is params[row])
             role = ["the gradient of ", "", "the copy or remainder of ", *(f"the {key} of " for key in keys)][column]
             return f"{name}: {role}parameter {position} of group {number}"
 
-        columns: list[list[Tensor] | None] = [present, *self._weights(params, states)]
+        columns: list[list[Tensor] | None] = [present, *self._weight_columns(params, states)]
         columns += moments or [None]
-        return Job(group, states, Operands(columns, range(1, len(columns)), describe))
+        written = range(0 if store_grad else 1, len(columns))
+        return Job(group, states, Operands(columns, written, describe, self.bf16_mode == "remainder"))
 
-    def _weights(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
+    def _weight_columns(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
         """The tensors that the rule updates, and their companions. A tensor that needs none is its own."""
         if models := self._model_params:
             return params, [models.get(param, param) for param in params]
@@ -250,10 +274,30 @@ class FusedOptimizer(CheckpointedOptimizer):
     def _master_groups(self, without_master: Callable[[Tensor], Tensor | None]) -> list[Group]:
         """Upstream's lists of masters, parallel to `param_groups`."""
 
-        def entry(param: Tensor) -> Tensor | None:
-            return self._master_of(param, self.state[param]) if self._has_master(param) else without_master(param)
+        def entry(group: Group, param: Tensor) -> Tensor | None:
+            if not self._has_master(param):
+                return without_master(param)
+            # Subclasses take any state that is not empty to be complete.
+            self._create_state(group, param, self.state[param])
+            return self._master_of(param, self.state[param])
 
-        return [{"params": list(map(entry, group["params"]))} for group in self.param_groups]
+        return [{"params": [entry(group, param) for param in group["params"]]} for group in self.param_groups]
+
+    def _set_master_groups(self, masters: list[Group]) -> None:
+        for group, given in zip(self.param_groups, masters, strict=True):
+            for param, master in zip(group["params"], given["params"], strict=True):
+                if master is not None and self._has_master(param):
+                    self._create_state(group, param, self.state[param])
+                    self.state[param][MASTER] = master
+
+
+def _columns_of(states: list[State], keys: Sequence[str]) -> list[list[Tensor]] | None:
+    """A list per key, or None if any state is still to be made."""
+    try:
+        columns = [list(map(itemgetter(key), states)) for key in keys]
+    except KeyError:
+        return None
+    return None if any(map(is_, itertools.chain(*columns), itertools.repeat(None))) else columns
 
 
 def refuse_amsgrad(owner: str, amsgrad: bool) -> None:

@@ -16,14 +16,11 @@ class CheckpointedOptimizer(Optimizer):
     """Writes upstream's checkpoint form, and reads it or torch's without narrowing any state."""
 
     #: Per-element state, and whether each is kept in fp32 even beside a plain 16-bit parameter.
-    _moments: ClassVar[Mapping[str, bool]]
-    #: What pickling keeps besides groups and state.
-    _attributes: ClassVar[tuple[str, ...]] = (
-        "capturable",
-        "master_weights",
-        "bf16_mode",
-        "_set_grad_none",
-        "_step_supports_amp_scaling",
+    _moment_widths: ClassVar[Mapping[str, bool]]
+    #: What pickling keeps besides groups and state, of those that are set.
+    _pickled_attributes: ClassVar[tuple[str, ...]] = (
+        *("capturable", "master_weights", "bf16_mode", "max_grad_norm", "grad_scale"),
+        *("_set_grad_none", "_supports_scaling"),
     )
     _has_count: ClassVar[bool] = True
 
@@ -32,10 +29,11 @@ class CheckpointedOptimizer(Optimizer):
     bf16_mode: str
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in self._attributes}
+        kept = {name: value for name, value in vars(self).items() if name in self._pickled_attributes}
+        return super().__getstate__() | kept
 
     def state_dict(self) -> dict[str, Any]:
-        handle = self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True)
+        handle = self.register_state_dict_post_hook(lambda _, saved: self._export_checkpoint(saved), prepend=True)
         with handle:
             return super().state_dict()
 
@@ -43,8 +41,8 @@ class CheckpointedOptimizer(Optimizer):
         # torch would cast all state to the parameter's dtype. So it loads the groups alone, between two hooks that
         # run inside the caller's: the first takes the state out, and the second puts it in.
         held: dict[Any, Any] = {}
-        before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import(saved, held))
-        after = self.register_load_state_dict_post_hook(lambda _: self._install(held), prepend=True)
+        before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import_checkpoint(saved, held))
+        after = self.register_load_state_dict_post_hook(lambda _: self._install_state(held), prepend=True)
         with before, after:
             super().load_state_dict(state_dict)
 
@@ -60,7 +58,7 @@ class CheckpointedOptimizer(Optimizer):
 
     def _moment_dtype(self, key: str, param: Tensor) -> torch.dtype:
         precise = self._has_master(param) or (self.bf16_mode != "nearest" and param.dtype == torch.bfloat16)
-        return _state.wide_dtype(param) if self._moments[key] or precise else param.dtype
+        return _state.wide_dtype(param) if self._moment_widths[key] or precise else param.dtype
 
     def _check_settings(self, owner: str, group: Group, at_step: bool = False) -> None:
         _groups.check_settings(owner, group, self.defaults, at_step)
@@ -71,7 +69,7 @@ class CheckpointedOptimizer(Optimizer):
     def _import_group(self, group: Group, params: list[Tensor], states: list[State]) -> None:
         """The reverse of `_export_group`."""
 
-    def _export(self, saved: dict[str, Any]) -> None:
+    def _export_checkpoint(self, saved: dict[str, Any]) -> None:
         for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
             if "step" in group and self._counts_steps() and not self.capturable:
                 group["step"] = int(group["step"])
@@ -83,7 +81,7 @@ class CheckpointedOptimizer(Optimizer):
                 elif state.keys() != saved["state"][index].keys():  # else it stays the live dict, as in torch
                     saved["state"][index] = state
 
-    def _import(self, saved: dict[str, Any], held: dict[Any, Any]) -> dict[str, Any]:
+    def _import_checkpoint(self, saved: dict[str, Any], held: dict[Any, Any]) -> dict[str, Any]:
         sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(
@@ -97,7 +95,7 @@ class CheckpointedOptimizer(Optimizer):
             self._import_settings(f"{type(self).__name__}, group {number} of the checkpoint", group, live, states)
             self._import_group(group, live["params"], states)
             for param, state in zip(live["params"], states, strict=True):
-                if state := self._placed(param, state):
+                if state := self._placed_state(param, state):
                     held[param] = state
             groups.append(group)
         return {**saved, "state": others, "param_groups": groups}
@@ -118,19 +116,21 @@ class CheckpointedOptimizer(Optimizer):
         else:
             group["lr"] = float(group["lr"]) if isinstance(group["lr"], Tensor) else group["lr"]
 
-    def _placed(self, param: Tensor, state: State) -> State:
+    def _placed_state(self, param: Tensor, state: State) -> State:
         # Precision that this optimizer would not maintain is dropped, lest it go stale and be saved again.
         unused = {MASTER: not self._has_master(param), REMAINDER: not self._has_remainder(param)}
         result = {}
         for key, value in state.items():
-            if unused.get(key) or (value is None and key in self._moments):
+            if unused.get(key) or (value is None and key in self._moment_widths):
                 continue
             if isinstance(value, Tensor):
-                value = _state.placed(value, param, self._moment_dtype(key, param) if key in self._moments else None)
+                value = _state.placed(
+                    value, param, self._moment_dtype(key, param) if key in self._moment_widths else None
+                )
             result[key] = value
         return result
 
-    def _install(self, held: dict[Any, Any]) -> None:
+    def _install_state(self, held: dict[Any, Any]) -> None:
         self.state.update(held)
         for group in self.param_groups:
             self._place_settings(group)

@@ -50,7 +50,8 @@ def on_device(value: Scalar, shape: tuple[int, ...], dtype: torch.dtype, device:
             value = value.to(device, dtype)
             return value if value.shape == shape else value.reshape(shape)
         value = value.item()
-    return torch.full(shape, value, dtype=dtype, device=device)
+    with torch.inference_mode(False):  # a later step updates it in place, in any mode
+        return torch.full(shape, value, dtype=dtype, device=device)
 
 
 def keep_rate_on_device(group: Group) -> None:
@@ -66,7 +67,7 @@ def advance_count(group: Group, runs: Tensor | None) -> None:
     if runs is None and not isinstance(group.get("step"), Tensor):
         group["step"] = group.get("step", 0) + 1
         return
-    if group["params"] or not isinstance(group.get("step"), Tensor):
-        device = device_of(group) if group["params"] or runs is None else runs.device
+    if group["params"] or runs is not None:
+        device = runs.device if runs is not None and not group["params"] else device_of(group)
         group["step"] = on_device(group.get("step", 0), (1,), torch.int32, device)
     group["step"].add_(1 if runs is None else runs.to(group["step"].device))

@@ -13,8 +13,8 @@ from apex.optimizers._base import FusedOptimizer, Job
 class Lamb(FusedOptimizer):
     """Adam's direction, scaled per tensor by the norm of the parameter over that of the direction."""
 
-    _moments = MappingProxyType({"exp_avg": False, "exp_avg_sq": True})
-    _attributes = (*FusedOptimizer._attributes, "adam_w_mode", "use_nvlamb")
+    _moment_widths = MappingProxyType({"exp_avg": False, "exp_avg_sq": True})
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adam_w_mode", "use_nvlamb")
 
     adam_w_mode: int
     use_nvlamb: bool
@@ -32,7 +32,7 @@ class Lamb(FusedOptimizer):
     def _clip_factor(self, norm: Tensor, limit: float) -> Scalar:
         return clip_factor(norm, limit)
 
-    def _update(self, job: Job, step: Step) -> None:
+    def _apply_rule(self, job: Job, step: Step) -> None:
         group = job.group
         decays = rules.decay(group["weight_decay"], self.adam_w_mode)
         rule = rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"], group["grad_averaging"])

@@ -1,6 +1,7 @@
 """Decides, without a host sync, what a step multiplies its gradients by and whether it runs at all."""
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,19 @@ class Verdict(NamedTuple):
     skip: Tensor | None
     #: Of the unscaled gradients, where the step clips.
     grad_norm: Tensor | None
+
+
+def is_plain_scaler(caller: FrameType) -> bool:
+    """Whether `caller` is the step of torch's own GradScaler, asking an optimizer directly.
+
+    No other caller can be trusted to hand over the scale. A wrapper that forwards attributes would keep it for
+    itself; sharded and model-parallel scalers agree on overflows only on the path that unscales for the optimizer;
+    and trainers refuse to clip for an optimizer that unscales.
+    """
+    if caller.f_code is not torch.amp.GradScaler.step.__code__:
+        return False
+    kind = type(caller.f_locals["self"])
+    return all(getattr(kind, name) is getattr(torch.amp.GradScaler, name) for name in ("unscale_", "_maybe_opt_step"))
 
 
 def loss_scale_of(optimizer: torch.optim.Optimizer, scaler: Any) -> tuple[Scalar | None, Scalar | None]:

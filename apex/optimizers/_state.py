@@ -17,8 +17,12 @@ def wide_dtype(param: Tensor) -> torch.dtype:
     return torch.float64 if param.dtype == torch.float64 else torch.float32
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def check_not_capturing(owner: str, param: Tensor) -> None:
-    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(param):
         raise RuntimeError(
             f"{owner}: state made during CUDA graph capture would be reset by every replay;"
             " take one step before capturing"
@@ -33,7 +37,7 @@ def placed(saved: Tensor, param: Tensor, least_dtype: torch.dtype | None = None)
     return saved.detach().to(param.device, dtype)
 
 
-def pooled(states: Sequence[State], key: str, device: torch.device) -> Tensor:
+def pooled(owner: str, states: Sequence[State], key: str, device: torch.device) -> Tensor:
     """One vector of which each state's 0-dim `key` is a view, so that a kernel or one torch op reaches them all."""
     scalars = [state[key] for state in states]
     pool = scalars[0]._base
@@ -41,6 +45,7 @@ def pooled(states: Sequence[State], key: str, device: torch.device) -> Tensor:
         addresses = range(pool.data_ptr(), pool.data_ptr() + pool.nbytes, pool.element_size())
         if list(map(Tensor.data_ptr, scalars)) == list(addresses):
             return pool
+    check_not_capturing(owner, scalars[0])
     pool = torch.stack([scalar.reshape(()).to(device) for scalar in scalars])
     for index, state in enumerate(states):
         state[key] = pool[index]

@@ -16,8 +16,8 @@ class FusedAdagrad(FusedOptimizer):
         adagrad_w_mode: decouples weight decay from the gradient.
     """
 
-    _moments = MappingProxyType({"sum": True})
-    _attributes = (*FusedOptimizer._attributes, "adagrad_w_mode")
+    _moment_widths = MappingProxyType({"sum": True})
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adagrad_w_mode")
     _has_count = False
 
     multi_tensor_adagrad = staticmethod(update_functions.multi_tensor_adagrad)
@@ -41,7 +41,7 @@ class FusedAdagrad(FusedOptimizer):
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults, set_grad_none, max_grad_norm, capturable, master_weights, bf16_mode, seed)
 
-    def _update(self, job: Job, step: Step) -> None:
+    def _apply_rule(self, job: Job, step: Step) -> None:
         group = job.group
         update(
             job.operands, rules.Adagrad(*rules.decay(group["weight_decay"], self.adagrad_w_mode), group["eps"]), step

@@ -26,8 +26,8 @@ class FusedAdam(FusedOptimizer):
         seed: for stochastic rounding.
     """
 
-    _moments = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
-    _attributes = (*FusedOptimizer._attributes, "adam_w_mode")
+    _moment_widths = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adam_w_mode")
 
     multi_tensor_adam = staticmethod(update_functions.multi_tensor_adam)
     multi_tensor_adam_capturable = staticmethod(update_functions.multi_tensor_adam_capturable)
@@ -67,7 +67,11 @@ class FusedAdam(FusedOptimizer):
         """Each group's master weights. An fp32 parameter is its own; without `master_weights` all are None."""
         return self._master_groups(lambda param: param if self.master_weights else None)
 
-    def _update(self, job: Job, step: Step) -> None:
+    @param_groups_master.setter
+    def param_groups_master(self, masters: list[Group]) -> None:
+        self._set_master_groups(masters)
+
+    def _apply_rule(self, job: Job, step: Step) -> None:
         group = job.group
         decays = rules.decay(group["weight_decay"], self.adam_w_mode)
         update(job.operands, rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"]), step)

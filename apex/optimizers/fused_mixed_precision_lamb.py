@@ -20,7 +20,7 @@ class FusedMixedPrecisionLamb(Lamb):
         reduced_precision_dtype: parameters of this dtype are updated through an fp32 copy.
     """
 
-    _attributes = (*Lamb._attributes, "reduced_precision_dtype")
+    _pickled_attributes = (*Lamb._pickled_attributes, "reduced_precision_dtype")
     _set_grad_none_default = None
 
     multi_tensor_lamb = staticmethod(update_functions.multi_tensor_lamb_mp)

@@ -27,8 +27,8 @@ class FusedNovoGrad(FusedOptimizer):
         init_zero: starts the running norm at zero instead of at the first gradient's.
     """
 
-    _moments = MappingProxyType({"exp_avg": False})
-    _attributes = (*FusedOptimizer._attributes, "moment_mode")
+    _moment_widths = MappingProxyType({"exp_avg": False})
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "moment_mode")
 
     multi_tensor_novograd = staticmethod(update_functions.multi_tensor_novograd)
 
@@ -69,13 +69,13 @@ class FusedNovoGrad(FusedOptimizer):
         super()._check_settings(owner, group, at_step)
         rules.check_norm_type(owner, group["norm_type"])
 
-    def _update(self, job: Job, step: Step) -> None:
+    def _apply_rule(self, job: Job, step: Step) -> None:
         group, operands = job.group, job.operands
         current = arithmetic.norms(operands, step.grad_factor, maximum=group["norm_type"] == 0)
         for state in job.states:
             if _NORM not in state:
                 state[_NORM] = current.new_full((), 0.0 if group["init_zero"] else _UNSET)
-        running = _state.pooled(job.states, _NORM, operands.device)
+        running = _state.pooled("FusedNovoGrad", job.states, _NORM, operands.device)
         betas = group["betas"]
         blended = rules.blend_norms(
             running.where(running != _UNSET, current), current, float(betas[1]), group["norm_type"]

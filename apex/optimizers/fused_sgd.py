@@ -30,9 +30,9 @@ class FusedSGD(FusedOptimizer):
         set_grad_none: False makes `zero_grad()` zero the gradients instead of dropping them.
     """
 
-    _moments = MappingProxyType({_BUFFER: False})
-    _attributes = (
-        *FusedOptimizer._attributes,
+    _moment_widths = MappingProxyType({_BUFFER: False})
+    _pickled_attributes = (
+        *FusedOptimizer._pickled_attributes,
         *("wd_after_momentum", "materialize_master_grads", "most_recent_scale", "scale_set_by_backward"),
     )
     _has_count = False
@@ -81,7 +81,7 @@ class FusedSGD(FusedOptimizer):
                 " it needs momentum above 0 and no dampening"
             )
 
-    def _moments_of(self, group: Group) -> Sequence[str]:
+    def _moment_keys(self, group: Group) -> Sequence[str]:
         return [_BUFFER] if group["momentum"] else []
 
     def _create_state(self, group: Group, param: Tensor, state: State) -> None:
@@ -93,18 +93,18 @@ class FusedSGD(FusedOptimizer):
     def _gradient_factor(self) -> float:
         return 1 / self.most_recent_scale
 
-    def _step(self, scaler: Any) -> None:
-        super()._step(scaler)
+    def _fused_step(self, scaler: Any) -> None:
+        super()._fused_step(scaler)
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
 
-    def _update(self, job: Job, step: Step) -> None:
+    def _apply_rule(self, job: Job, step: Step) -> None:
         group, states, device = job.group, job.states, job.operands.device
         is_new: Scalar = not group["momentum"]
         if group["momentum"] and any(_IS_NEW in state for state in states):
             for state in states:
                 if _IS_NEW not in state:
                     state[_IS_NEW] = torch.zeros((), device=device)
-            is_new = _state.pooled(states, _IS_NEW, device)
+            is_new = _state.pooled("FusedSGD", states, _IS_NEW, device)
         decays = rules.decay(group["weight_decay"], self.wd_after_momentum)
         rule = rules.Sgd(*decays, group["momentum"], 1 - group["dampening"], bool(group["nesterov"]), is_new)
         update(job.operands, rule, step)

@@ -11,7 +11,7 @@
 namespace apex::bindings {
 namespace {
 
-constexpr int64_t kCpu = -1, kIrregular = -2;
+constexpr int64_t kCpu = -1;
 
 int64_t handle_word(Tensor tensor) {
   int64_t word;
@@ -93,33 +93,42 @@ bool pairs_in_memory_order(const Operand& first, const Operand& second) {
   return true;
 }
 
-// The words are those of the columns in `column_mask`, one column after another; the table starts as zeros.
-// Returns the tensors' common device, or kIrregular.
-int64_t pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask,
-                   int64_t table_address) {
+// A row's words are `stride` apart, one for each column in `column_mask`.
+bool pack_row(const Inspector& inspector, int64_t* words, int64_t stride, int64_t column_mask, int64_t remainder_mask,
+              int64_t device, Row& row) {
+  Operand first{}, operand{};
+  int64_t seen = 0;
+  for (int column = 0; column < kMaxColumns; ++column) {
+    if (!(column_mask >> column & 1)) continue;
+    const auto handle = reinterpret_cast<AtenTensorHandle>(words + seen * stride);
+    if (!inspector.inspect(handle, remainder_mask >> column & 1 ? 4 : 3, operand)) return false;
+    if (seen++ == 0) {
+      first = operand;
+      if (!first.contiguous && !is_dense(first)) return false;
+    }
+    if (operand.device != device || !pairs_in_memory_order(first, operand)) return false;
+    row.data[column] = operand.data;
+    row.format[column] = operand.format;
+  }
+  row.size = first.size;
+  return true;
+}
+
+// The words come one column after another, and the table starts as zeros. A row that is not ordinary, or not on
+// `device`, gets a size of -1. Returns whether there is none.
+bool pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask, int64_t device,
+                int64_t table_address) {
   auto* words = reinterpret_cast<int64_t*>(words_address);
   auto* rows = reinterpret_cast<Row*>(table_address);
   const Inspector inspector;
-  int64_t device = kIrregular;
+  bool all_ordinary = true;
   for (int64_t index = 0; index < count; ++index) {
-    Operand first{}, operand{};
-    int64_t seen = 0;
-    for (int column = 0; column < kMaxColumns; ++column) {
-      if (!(column_mask >> column & 1)) continue;
-      const auto handle = reinterpret_cast<AtenTensorHandle>(words + seen * count + index);
-      if (!inspector.inspect(handle, remainder_mask >> column & 1 ? 4 : 3, operand)) return kIrregular;
-      if (device == kIrregular) device = operand.device;
-      if (seen++ == 0) {
-        first = operand;
-        if (!first.contiguous && !is_dense(first)) return kIrregular;
-      }
-      if (operand.device != device || !pairs_in_memory_order(first, operand)) return kIrregular;
-      rows[index].data[column] = operand.data;
-      rows[index].format[column] = operand.format;
+    if (!pack_row(inspector, words + index, count, column_mask, remainder_mask, device, rows[index])) {
+      rows[index].size = -1;
+      all_ordinary = false;
     }
-    rows[index].size = first.size;
   }
-  return device;
+  return all_ordinary;
 }
 
 }  // namespace

@@ -8,9 +8,13 @@ namespace apex::optim {
 
 // Weight decay, added to the gradient (L2) or to the direction (decoupled). The unused one is zero.
 struct Decay {
-  float l2, decoupled;
+  float l2_rate, decoupled_rate;
 
-  APEX_HD explicit Decay(ArgumentReader& in) : l2(in.number()), decoupled(in.number()) {}
+  APEX_HD explicit Decay(ArgumentReader& in) : l2_rate(in.number()), decoupled_rate(in.number()) {}
+
+  // Zero times an infinite weight, such as a masked logit's, would be NaN.
+  APEX_HD float l2(float param) const { return l2_rate != 0 ? l2_rate * param : 0; }
+  APEX_HD float decoupled(float param) const { return decoupled_rate != 0 ? decoupled_rate * param : 0; }
 };
 
 // 1 - beta^step. Through the logarithm, since 0.999 in fp32 is off by 1e-5 of its distance from 1.
@@ -36,10 +40,10 @@ struct Adam {
 
   APEX_HD float operator()(float param, float grad, float (&state)[kStates]) const {
     float &mean = state[0], &mean_square = state[1];
-    grad += decay.l2 * param;
+    grad += decay.l2(param);
     mean = beta1 * mean + grad_weight * grad;
     mean_square = beta2 * mean_square + square_weight * grad * grad;
-    return mean * unbias1 / (sqrtf(mean_square * unbias2 + eps_inside_root) + eps) + decay.decoupled * param;
+    return mean * unbias1 / (sqrtf(mean_square * unbias2 + eps_inside_root) + eps) + decay.decoupled(param);
   }
 };
 
@@ -55,9 +59,9 @@ struct Sgd {
 
   APEX_HD float operator()(float param, float grad, float (&state)[kStates]) const {
     float& buffer = state[0];
-    grad += decay.l2 * param;
+    grad += decay.l2(param);
     buffer = is_new ? grad : momentum * buffer + grad_weight * grad;
-    return (nesterov ? grad + momentum * buffer : buffer) + decay.decoupled * param;
+    return (nesterov ? grad + momentum * buffer : buffer) + decay.decoupled(param);
   }
 };
 
@@ -71,9 +75,9 @@ struct Adagrad {
 
   APEX_HD float operator()(float param, float grad, float (&state)[kStates]) const {
     float& sum = state[0];
-    grad += decay.l2 * param;
+    grad += decay.l2(param);
     sum += grad * grad;
-    return grad / (sqrtf(sum) + eps) + decay.decoupled * param;
+    return grad / (sqrtf(sum) + eps) + decay.decoupled(param);
   }
 };
 
@@ -95,8 +99,8 @@ struct NovoGrad {
 
   APEX_HD float operator()(float param, float grad, float (&state)[kStates]) const {
     float& mean = state[0];
-    mean = beta1 * mean + grad_weight * (grad * input_factor + decay.l2 * param);
-    return mean * output_factor + decay.decoupled * param;
+    mean = beta1 * mean + grad_weight * (grad * input_factor + decay.l2(param));
+    return mean * output_factor + decay.decoupled(param);
   }
 };
 

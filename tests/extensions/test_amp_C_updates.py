@@ -210,3 +210,9 @@ def test_the_older_one_tensor_adam(mode, copy_kind, grad_dtype, device, backend)
         assert_equal(copy, p.to(copy.dtype))
     with pytest.raises(RuntimeError, match=r"v has shape \(2999,\)"):
         fused_adam_cuda.adam(p, copy, m, v[1:], g, LR, *BETAS, EPS, 4.0, 3, mode, 1, DECAY)
+
+
+def test_an_int16_copy_is_not_taken_for_remainders(x):
+    lists = [x.g, x.p, x.m, x.zeros(torch.int16)]
+    with pytest.raises(RuntimeError, match=r"list 3 has dtype torch\.int16"):
+        apply(amp_C.multi_tensor_sgd, x.flag, lists, 0.0, 0.9, 0.0, LR, False, True, False, 1.0)

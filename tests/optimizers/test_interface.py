@@ -284,3 +284,38 @@ def test_keywords_of_step():
         optimizer.step(scale=2.0)
     with pytest.raises(TypeError, match="'grad_scaler'"):
         FusedSGD([torch.ones(1)], lr=1).step(grad_scaler=None)
+
+
+@pytest.mark.parametrize("kind", [FusedAdam, FusedSGD, FusedNovoGrad])
+def test_an_infinite_weight_without_decay_stays_infinite(kind, device, backend):
+    param = torch.tensor([-torch.inf, 1.0], device=device)
+    take_step(kind([param], lr=0.1), [param.new_tensor([0.0, 1.0])])
+    assert param[0] == -torch.inf
+
+
+def test_sgd_keeps_no_state_without_momentum_and_fills_a_missing_buffer():
+    param = torch.ones(1)
+    optimizer = FusedSGD([param], lr=0.1)
+    take_step(optimizer, [torch.ones(1)])
+    assert not optimizer.state
+    optimizer.param_groups[0]["momentum"], optimizer.state[param]["momentum_buffer"] = 0.9, None
+    optimizer.step()
+    assert optimizer.state[param]["momentum_buffer"] == 1
+
+
+def test_a_capturable_rate_returns_to_the_device(device):
+    params = make_params(device)
+    optimizer = FusedAdam(params, capturable=True)
+    optimizer.param_groups[0]["lr"] = 0.5
+    take_step(optimizer, random_grads(params))
+    assert_equal(optimizer.param_groups[0]["lr"], torch.tensor(0.5, device=device))
+
+
+def test_state_is_complete_once_masters_are_read_or_assigned():
+    param, master = torch.ones(1, dtype=torch.float16), torch.full((1,), 2.0)
+    optimizer = FusedAdam([param], lr=0.5, master_weights=True)
+    assert optimizer.param_groups_master[0]["params"][0] == 1
+    assert set(optimizer.state[param]) == {"exp_avg", "exp_avg_sq", "master_param"}
+    optimizer.param_groups_master = [{"params": [master]}]
+    take_step(optimizer, [torch.ones_like(param)])
+    assert param.item() == 1.5

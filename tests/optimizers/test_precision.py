@@ -125,3 +125,10 @@ def test_bf16_modes_leave_other_dtypes_alone(device, backend):
     for mode, tensors in results.items():
         take_step(FusedAdam(tensors, bf16_mode=mode), grads)
         assert_equal(tensors, results["nearest"])
+
+
+def test_groups_round_independently(device):
+    params = [torch.ones(3000, dtype=torch.bfloat16, device=device) for _ in range(2)]
+    optimizer = FusedSGD([{"params": [param]} for param in params], lr=1 / 256, bf16_mode="stochastic")
+    take_step(optimizer, [-param for param in params])
+    assert (params[0] == params[1]).float().mean().item() == pytest.approx(0.5, abs=0.05)

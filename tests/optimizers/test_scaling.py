@@ -165,3 +165,55 @@ def test_sgd_divides_by_its_most_recent_scale_once(device, backend):
         take_step(optimizer, [torch.ones_like(param)])
     assert param.item() == -1.25
     assert not optimizer.scale_set_by_backward
+
+
+def test_a_forwarding_wrapper_is_not_handed_the_scale(device):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    param = torch.ones(1, device=device, requires_grad=True)
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(param.sum()).backward()
+    scaler.step(Wrapper(FusedSGD([param], lr=0.1)))
+    assert param.item() == pytest.approx(0.9)
+
+
+def test_only_torchs_own_scaler_hands_over_the_scale(device):
+    class Vetoing(torch.amp.GradScaler):
+        def _maybe_opt_step(self, *args, **kwargs):
+            return None
+
+    param = torch.ones(1, device=device, requires_grad=True)
+    optimizer = FusedAdam([param])
+    for scaler, count in [(Vetoing(device.type), type(None)), (torch.amp.GradScaler(device.type), torch.Tensor)]:
+        scaler.scale(param.sum()).backward()
+        scaler.step(optimizer)
+        assert type(optimizer.param_groups[0].get("step")) is count
+    assert not optimizer._step_supports_amp_scaling  # what a trainer asks before it clips
+    assert FusedAdam([param], capturable=True)._step_supports_amp_scaling
+
+
+def test_an_expanded_gradient_cannot_be_unscaled_in_place(device, backend):
+    param = torch.ones(4, device=device)
+    optimizer, param.grad = FusedSGD([param], lr=0.1), torch.ones(1, device=device).expand(4)
+    optimizer.grad_scale = 2.0
+    with pytest.raises(RuntimeError, match="gradient of parameter 0 of group 0 is an expanded view"):
+        optimizer.step()
+    assert param.tolist() == [1] * 4
+    assert copy.deepcopy(optimizer).grad_scale == 2
+
+
+@every_class
+def test_an_empty_group_needs_no_sync(entry, device):
+    params = make_params(device)
+    options = {} if entry.kind is FusedMixedPrecisionLamb else {"capturable": True}
+    optimizer = entry.build([{"params": []}, {"params": params}], max_grad_norm=1.0, **options)
+    set_grads(optimizer, random_grads(params))
+    with no_host_sync(device):
+        optimizer.step()
+    assert all(group["step"].device == device for group in optimizer.param_groups if "step" in group)
+    assert optimizer.grad_norm > 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.layout import Row
-from apex._ops.multi_tensor.operands import Kernel, Operands, Outcome, widened
+from apex._ops.multi_tensor.operands import Kernel, Operands, Outcome, gathered, widened
 from apex._ops.multi_tensor.table import Pass, Scalar
 
 
@@ -72,7 +72,8 @@ def _axpby(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
 def _measure(maximum: bool, row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
     column, factor = scalars
     x = widened(row[int(column)]) * factor
-    return Outcome({}, [x.abs().max() if maximum and x.numel() else l2_norm(x)])
+    # DTensor cannot take the maximum of an empty shard.
+    return Outcome({}, [gathered(x).abs().max() if maximum and x.numel() else l2_norm(x)])
 
 
 _SCALE = Kernel(Pass.SCALE, functools.partial(_scale, False))

@@ -70,21 +70,38 @@ def widened(tensor: Tensor | None, like: Tensor | None = None) -> Tensor:
     return tensor.to(torch.float64 if wide else torch.float32)
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a DTensor, which is spread over ranks; any other tensor as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 class Operands:
     """Equally long lists of tensors, valid until one of them is moved or resized.
 
     `written` names the columns that any pass may write. `describe(row, column)` names a tensor in an error.
+    With `has_remainders`, the companion column may hold int16 tensors.
     """
 
-    def __init__(self, columns: Columns, written: Sequence[int], describe: Callable[[int, int], str]) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        written: Sequence[int],
+        describe: Callable[[int, int], str],
+        has_remainders: bool = False,
+    ) -> None:
         first = columns[0]
         assert first
-        self.columns, self.count = columns, len(first)
-        self.describe = describe
-        table = None
+        self.columns, self.count, self.describe = columns, len(first), describe
+        self._written, self._has_remainders = written, has_remainders
+        stretches: list[tuple[int, Table | None]] = [(self.count, None)]
         if isinstance(first[0], Tensor) and _native.serves(device := first[0].device):
-            table = Table.if_ordinary(columns, self.count, device)
-        self._runs = [_Run(0, self.count, device, True, table)] if table else self._sort(written)
+            stretches = Table.of_ordinary_rows(columns, self.count, device, has_remainders)
+        self._runs: list[_Run] = []
+        start = 0
+        for length, table in stretches:
+            stop = start + length
+            self._runs += [_Run(start, stop, device, True, table)] if table else self._sort(start, stop)
+            start = stop
         self.device = self._runs[0].device
 
     @property
@@ -153,23 +170,23 @@ class Operands:
             for scalar in scalars
         )
         outcome = kernel.portable(views, index, iter(own))
+        norms = list(map(gathered, outcome.norms))
         runs = torch.as_tensor(skip == 0, device=None if isinstance(skip, Tensor) else "cpu")
         if flag is not None:
-            for tensor in (*outcome.judged, *outcome.norms):
+            for tensor in (*outcome.judged, *norms):
                 flag.masked_fill_(~tensor.isfinite().all() & runs, 1)
         for column, value in outcome.stores.items():
             if (target := views[column]) is not None and (isinstance(skip, Tensor) or not skip):
                 target.copy_(value.where(runs, target) if isinstance(skip, Tensor) else value)
         layout.copy_back(row, lined, list(outcome.stores))
-        return torch.stack(list(outcome.norms)).unsqueeze(1) if kernel.norms else None
+        return torch.stack(norms).unsqueeze(1) if kernel.norms else None
 
     def _row(self, index: int) -> layout.Row:
         return [None if column is None else column[index] for column in self.columns]
 
-    def _sort(self, written: Sequence[int]) -> list[_Run]:
-        rows = [self._row(index) for index in range(self.count)]
-        routes = [self._route(index, row, written) for index, row in enumerate(rows)]
-        runs, start = [], 0
+    def _sort(self, start: int, end: int) -> list[_Run]:
+        routes = [self._route(index, self._row(index)) for index in range(start, end)]
+        runs = []
         for (device, native, ready), neighbours in itertools.groupby(routes):
             stop = start + len(list(neighbours))
             if native and not ready:
@@ -177,16 +194,22 @@ class Operands:
                 runs += [_Run(index, index + 1, device, True, None) for index in range(start, stop)]
             else:
                 runs.append(
-                    _Run(start, stop, device, native, Table.of_checked(rows[start:stop], device) if native else None)
+                    _Run(
+                        start,
+                        stop,
+                        device,
+                        native,
+                        Table.of_checked(list(map(self._row, range(start, stop))), device) if native else None,
+                    )
                 )
             start = stop
         return runs
 
-    def _route(self, index: int, row: layout.Row, written: Sequence[int]) -> tuple[torch.device, bool, bool]:
+    def _route(self, index: int, row: layout.Row) -> tuple[torch.device, bool, bool]:
         """Checks a row, and returns its device, whether a kernel takes it, and whether it can as it lies."""
         present = {column: tensor for column, tensor in enumerate(row) if self.columns[column] is not None}
         for column, tensor in present.items():
-            self._check(tensor, index, column, column in written)
+            self._check(tensor, index, column)
         lead = layout.lead_of(row)
         tensors = {column: tensor for column, tensor in present.items() if tensor is not None}
         for column, tensor in tensors.items():
@@ -204,15 +227,15 @@ class Operands:
         native = native and _native.serves(lead.device)
         return lead.device, native, native and layout.is_ready(row)
 
-    def _check(self, tensor: object, index: int, column: int, is_written: bool) -> None:
+    def _check(self, tensor: object, index: int, column: int) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{self.describe(index, column)} is a {type(tensor).__name__}; pass a tensor")
-        may_be_remainder = column == COMPANION and len(self.columns) > COMPANION + 1
+        may_be_remainder = column == COMPANION and self._has_remainders
         if tensor.layout != torch.strided or tensor.is_nested:
             fault = "is sparse or nested; make it dense, or use torch.optim.SparseAdam or torch.optim.SGD for it"
         elif tensor.dtype not in _FLOATS and not (may_be_remainder and tensor.dtype == torch.int16):
             fault = f"has dtype {tensor.dtype}; use float32, float16, bfloat16 or float64"
-        elif is_written and layout.overlaps_itself(tensor):
+        elif column in self._written and layout.overlaps_itself(tensor):
             fault = "is an expanded view, whose elements share memory; clone it first"
         elif _lacks_memory(tensor):
             fault = "has had its memory freed or shrunk; restore its storage first"

@@ -19,6 +19,13 @@ def decay(weight_decay: Scalar, decoupled: object) -> tuple[Scalar, Scalar]:
     return (0.0, weight_decay) if decoupled else (weight_decay, 0.0)
 
 
+def _decayed(rate: Scalar, param: Tensor) -> Scalar:
+    """Zero times an infinite weight, such as a masked logit's, would be NaN."""
+    if isinstance(rate, Tensor):
+        return (rate * param).where(rate != 0, 0.0)
+    return rate * param if rate else 0.0
+
+
 def _log(beta: float, corrected: object) -> float:
     """Zero stands for no bias correction, which is also what a beta of zero needs."""
     return math.log(beta) if corrected and beta > 0 else 0.0
@@ -68,12 +75,12 @@ class Adam(NamedTuple):
         return cls(*decays, beta1, 1 - beta1 if averaged else 1.0, beta2, 1 - beta2, eps, 0.0, *logs)
 
     def __call__(self, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Scalar) -> Sequence[Tensor]:
-        grad = grad + self.l2_decay * param
+        grad = grad + _decayed(self.l2_decay, param)
         mean = self.beta1 * state[0] + self.grad_weight * grad
         mean_square = self.beta2 * state[1] + self.square_weight * grad * grad
         root = (mean_square / _correction(self.log_beta2, step) + self.eps_inside_root).sqrt()
         direction = mean / _correction(self.log_beta1, step) / (root + self.eps)
-        return direction + self.decoupled_decay * param, mean, mean_square
+        return direction + _decayed(self.decoupled_decay, param), mean, mean_square
 
 
 class Sgd(NamedTuple):
@@ -85,13 +92,13 @@ class Sgd(NamedTuple):
     is_new: Scalar = True
 
     def __call__(self, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Scalar) -> Sequence[Tensor]:
-        buffer = grad = grad + self.l2_decay * param
+        buffer = grad = grad + _decayed(self.l2_decay, param)
         if isinstance(self.is_new, Tensor) or not self.is_new:
             buffer = self.momentum * state[0] + self.grad_weight * grad
         if isinstance(self.is_new, Tensor):
             buffer = buffer.where(self.is_new == 0, grad)
         direction = grad + self.momentum * buffer if self.nesterov else buffer
-        return direction + self.decoupled_decay * param, buffer
+        return direction + _decayed(self.decoupled_decay, param), buffer
 
 
 class Adagrad(NamedTuple):
@@ -100,9 +107,9 @@ class Adagrad(NamedTuple):
     eps: Scalar
 
     def __call__(self, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Scalar) -> Sequence[Tensor]:
-        grad = grad + self.l2_decay * param
+        grad = grad + _decayed(self.l2_decay, param)
         total = state[0] + grad * grad
-        return grad / (total.sqrt() + self.eps) + self.decoupled_decay * param, total
+        return grad / (total.sqrt() + self.eps) + _decayed(self.decoupled_decay, param), total
 
 
 class NovoGrad(NamedTuple):
@@ -134,9 +141,9 @@ class NovoGrad(NamedTuple):
     def __call__(self, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Scalar) -> Sequence[Tensor]:
         divisor = self.norm / _correction(self.log_beta2, step) ** 0.5 + self.eps
         grad = grad / divisor if self.divide_input else grad
-        mean = self.beta1 * state[0] + self.grad_weight * (grad + self.l2_decay * param)
+        mean = self.beta1 * state[0] + self.grad_weight * (grad + _decayed(self.l2_decay, param))
         direction = (mean if self.divide_input else mean / divisor) / _correction(self.log_beta1, step)
-        return direction + self.decoupled_decay * param, mean
+        return direction + _decayed(self.decoupled_decay, param), mean
 
 
 def blend_norms(running: Tensor, current: Tensor, beta2: float, norm_type: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import struct
 from array import array
 from collections.abc import Sequence
@@ -20,12 +21,12 @@ COMPANION = 2
 
 _ROW = struct.Struct(f"{MAX_COLUMNS}Qq8B")  # `Row` in csrc/core/multi_tensor.h
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3}
-_IRREGULAR = -2
+_WORDS_PER_ROW = _ROW.size // 8
 
 # These take raw addresses, so only this file calls them.
 _library = torch.library.Library("apex", "FRAGMENT")
 _library.define("_handle_word(Tensor tensor) -> int")
-_library.define("_pack_table(int words, int count, int column_mask, int remainder_mask, int table) -> int")
+_library.define("_pack_table(int words, int count, int column_mask, int remainder_mask, int device, int table) -> bool")
 _library.define("_multi_tensor_workspace_size() -> int")
 _library.define(
     "_multi_tensor(int number, int table, int count, int device, float[] numbers, Tensor[] tensors, int tensor_mask,"
@@ -76,24 +77,37 @@ class Table:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self._count, self._device = count, device
+        self._index = device.index if device.type == "cuda" else -1
         self._rows = array("q", bytes(_ROW.size * count))
 
     @classmethod
-    def if_ordinary(cls, columns: Columns, count: int, device: torch.device) -> "Table | None":
-        """The quick way, with every check in C++. None unless each row's tensors are dense and laid out alike."""
+    def of_ordinary_rows(
+        cls, columns: Columns, count: int, device: torch.device, has_remainders: bool
+    ) -> "list[tuple[int, Table | None]]":
+        """The quick way, with every check in C++. Cuts the rows into stretches, and gives each one's length and table.
+
+        A stretch without a table has rows that are not all on `device`, dense, laid out alike and of kernel dtypes.
+        """
         if not _can_borrow_handles():
-            return None
+            return [(count, None)]
         words, mask = array("q"), 0
         for index, column in enumerate(columns):
             if column is not None:
                 if not all(map(owns_memory, set(map(type, column)))):
-                    return None
+                    return [(count, None)]
                 words.frombytes(struct.pack(f"{count}Q", *[tensor._cdata for tensor in column]))
                 mask |= 1 << index
-        table = cls(count, device)
-        remainder_mask = 1 << COMPANION if len(columns) > COMPANION + 1 else 0
-        found = torch.ops.apex._pack_table.default(words.buffer_info()[0], count, mask, remainder_mask, table._address)
-        return None if found == _IRREGULAR else table
+        whole = cls(count, device)
+        masks = mask, has_remainders << COMPANION
+        if torch.ops.apex._pack_table.default(words.buffer_info()[0], count, *masks, whole._index, whole._address):
+            return [(count, whole)]
+        stretches, start = [], 0
+        for is_ordinary, sizes in itertools.groupby(whole._rows[MAX_COLUMNS::_WORDS_PER_ROW], lambda size: size >= 0):
+            part = cls(len(list(sizes)), device)
+            part._rows = whole._rows[start : start + len(part._rows)]
+            stretches.append((part._count, part if is_ordinary else None))
+            start += len(part._rows)
+        return stretches
 
     @classmethod
     def of_checked(cls, rows: Sequence[Sequence[Tensor | None]], device: torch.device) -> "Table":
@@ -126,12 +140,11 @@ class Table:
             results = torch.empty((norms, self._count), dtype=torch.float32, device=device)
             if device.type == "cuda":
                 workspace = results.new_empty(_workspace_size())
-        index = device.index if device.type == "cuda" else -1
         torch.ops.apex._multi_tensor.default(
             int(number),
             self._address,
             self._count,
-            index,
+            self._index,
             numbers,
             tensors,
             mask,

@@ -48,6 +48,7 @@ class FusedOptimizer(CheckpointedOptimizer):
     #: Whether unscaling by `grad_scale` is written back to the gradients, as GradScaler's users expect.
     _stores_unscaled_grads = True
     _supports_scaling: bool | None = None
+    _set_grad_none: bool | None
 
     def __init__(
         self,

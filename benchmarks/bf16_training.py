@@ -1,0 +1,65 @@
+"""Trains the demo model in fp32 and in each bf16 mode from one seed; writes the final losses and the curves.
+
+python -m benchmarks.bf16_training [--output DIR]
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import conditions, markdown_table
+
+# A rate of the size that large models train at. Its steps are near bf16's spacing at these weights.
+STEPS, LEARNING_RATE, WINDOW = 600, 1e-4, 50
+
+
+def train_each(device: str) -> dict[str, list[float]]:
+    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+    import corpus
+    import train_gpt
+
+    text = corpus.python_docstrings()
+    return {
+        precision: train_gpt.train(text, precision=precision, steps=STEPS, lr=LEARNING_RATE, device=device)
+        for precision in train_gpt.PRECISIONS
+    }
+
+
+def plot(curves: dict[str, list[float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    steps = range(WINDOW, STEPS + 1)
+    for (name, losses), style in zip(curves.items(), ["-", "-", "--", ":"], strict=True):
+        axes.plot(steps, [statistics.fmean(losses[step - WINDOW : step]) for step in steps], style, label=name)
+    axes.set(xlabel="step", ylabel="loss, nats per byte")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR")
+    output = parser.parse_args().output
+    curves = train_each("cuda" if torch.cuda.is_available() else "cpu")
+    final = {name: statistics.fmean(losses[-WINDOW:]) for name, losses in curves.items()}
+    rows = [[name, f"{loss:.4f}", f"{loss - final['fp32']:+.4f}"] for name, loss in final.items()]
+    text = (
+        f"# Training in bf16\n\n{conditions()}.\nThe demo model, {STEPS} steps of FusedAdam at a peak rate of"
+        f" {LEARNING_RATE}, from one seed. Losses are means of {WINDOW} steps.\nWritten by"
+        f" `python -m benchmarks.bf16_training`.\n\n{markdown_table(['Weights', 'Final loss', 'Above fp32'], rows)}\n"
+        "![The four loss curves](bf16_training.png)\n"
+    )
+    print(text)
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "bf16_training.md").write_text(text, encoding="utf-8")
+    plot(curves, output / "bf16_training.png")
+
+
+if __name__ == "__main__":
+    main()

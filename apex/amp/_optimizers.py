@@ -29,7 +29,7 @@ def attach(optimizer: Any, has_masters: bool) -> None:
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.prepare_masters
     overrides: dict[str, Method] = {"step": _step, "zero_grad": _zero_grad}
     if stash.is_fused:
-        overrides["_step"] = _fused_update
+        overrides["_fused_step"] = _fused_update
     if has_masters:
         optimizer._master_params_to_model_params = stash.copy_masters_to_model
         overrides |= {"add_param_group": _add_param_group, "state_dict": _save, "load_state_dict": _load}

@@ -1,6 +1,5 @@
 """An optimizer's `_amp_stash`: carries its gradients from a scaled backward pass to the step."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ class Stash(MasterWeights):
         super().__init__(optimizer)
         self.has_masters = has_masters
         #: Whether the step is ours, and so can unscale and skip on the device.
-        self.is_fused = inspect.unwrap(type(optimizer).step) is FusedOptimizer.step
+        self.is_fused = isinstance(optimizer, FusedOptimizer) and optimizer._has_fused_step
         self.lazy_init_called = False
         self.in_backward = False
         #: Set while the model holds scaled gradients.

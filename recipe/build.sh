@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
+# shellcheck disable=SC2154  # conda_build_config.yaml sets apex_variant and oldest_driver
 set -euo pipefail
 
-# shellcheck disable=SC2154  # conda_build_config.yaml sets apex_variant and oldest_driver
 # conda-build also runs this file for the recipe as a whole, which has nothing to compile.
 [[ "${PKG_NAME}" == apex ]] || exit 0
 

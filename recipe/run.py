@@ -28,7 +28,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
 
 TOOLS = ["conda-build=26.3", "python=3.12", "ccache"]
-COMPANIONS = ["pytest", "hypothesis", "matplotlib-base"]  # what the tests and benchmarks import
+# What the tests and benchmarks import. Naming pytorch makes the solver put its newest version before Python's.
+COMPANIONS = ["pytorch", "pytest", "hypothesis", "matplotlib-base"]
 
 RECIPE_FILES = ["recipe/meta.yaml", "recipe/conda_build_config.yaml", "recipe/driver.py"]
 PYTHON_FILES = [*RECIPE_FILES, "apex", "setup.py", "LICENSE"]

@@ -42,12 +42,28 @@ constexpr RowPlan plan_rows(int64_t width, int access_width, int block_threads, 
   if (needed > 32) {
     threads = static_cast<int>(ceil_div(needed, 32)) * 32;
   } else {
-    // Eight neighbours cover a cache line with each access, so short rows are spread over that many if they can be.
-    while (threads < needed || (threads < 8 && threads * access_width < width)) threads *= 2;
+    // Four neighbours read 64 bytes at once, so short rows are spread over that many if they can be.
+    while (threads < needed || (threads < 4 && threads * access_width < width)) threads *= 2;
   }
   int rows = 1;
   while (2 * rows * threads <= block_threads) rows *= 2;
   return {threads, rows, threads * held, static_cast<int>(ceil_div(width, threads * held))};
 }
+
+// What the kernels rely on, checked where the library is built.
+constexpr bool plans_are_sound(int access_width, int max_threads) {
+  for (int64_t width = 1; width < int64_t{1} << 36; width += 1 + width / 3) {
+    const RowPlan plan = plan_rows(width, access_width, 128, max_threads);
+    const int threads = plan.threads_per_row * plan.rows_per_block;
+    const int64_t covered = int64_t{plan.tiles} * plan.tile_width;
+    if (threads % 32 != 0 || threads > max_threads || plan.threads_per_row % lanes_per_run(access_width) != 0)
+      return false;
+    if (covered < width || covered - plan.tile_width >= width || (plan.tiles > 1 && plan.tiles > width / 1024))
+      return false;
+  }
+  return true;
+}
+static_assert(plans_are_sound(8, kMaxRowThreads) && plans_are_sound(4, kMaxRowThreads));
+static_assert(plans_are_sound(1, kMaxRowThreads) && plans_are_sound(1, 224));
 
 }  // namespace apex

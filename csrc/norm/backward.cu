@@ -16,9 +16,6 @@ namespace {
 using namespace cuda;
 
 constexpr int kBlockThreads = 256;
-constexpr int kAhead = 1;
-constexpr int kMaxBlocks = 32;
-constexpr int kTileThreads = 512;
 
 enum class Pass { kWholeRows, kTileSums, kTileGradients };
 
@@ -29,7 +26,6 @@ struct Launch {
   float2* tile_sums;  // [rows, tiles]
   float* partials;    // [gridDim.y, 2, width]
   float per_column;   // 1 / width
-  int ahead;
 };
 
 // One thread's running column sums. A warp's are interleaved, so no two lanes meet in a bank.
@@ -147,11 +143,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
     }
     const float mean = end && args.mean ? args.mean[row] : 0.0f, rstd = end ? args.rstd[row] : 0.0f;
 
-    if (const int step = launch.ahead * row_step; launch.ahead && row + step < args.rows) {
-      prefetch(tile_at(saved_tile, step * args.width, sizeof(X)), end * sizeof(X));
-      prefetch(tile_at(dy_tile, step * args.width, sizeof(G)), end * sizeof(G));
-      prefetch_line(args.rstd + row + step);
-      if (args.mean) prefetch_line(args.mean + row + step);
+    if (row + row_step < args.rows) {
+      prefetch(tile_at(saved_tile, row_step * args.width, sizeof(X)), end * sizeof(X));
+      prefetch(tile_at(dy_tile, row_step * args.width, sizeof(G)), end * sizeof(G));
+      prefetch_line(args.rstd + row + row_step);
+      if (args.mean) prefetch_line(args.mean + row + row_step);
     }
     if (args.dsum.data && launch.pass != Pass::kTileSums) {
       prefetch(tile_at(args.dsum.data, offset, size_of(args.dsum.dtype)), end * size_of(args.dsum.dtype));
@@ -287,10 +283,8 @@ Status backward(const Backward& args, Stream stream) {
   const int bytes_per_warp = std::max(bytes_per_column, 1) * elements_per_thread(access) * kWarpSize;
   const int max_threads = std::min(kMaxRowThreads, shared_limit / bytes_per_warp * kWarpSize);
   Launch launch{plan_rows(args.width, access, std::min(kBlockThreads, max_threads), max_threads)};
-  if (launch.plan.tiles > 1) launch.plan = plan_rows(args.width, access, 32, std::min(kTileThreads, max_threads));
   const RowPlan& plan = launch.plan;
   launch.per_column = 1.0f / static_cast<float>(args.width);
-  launch.ahead = kAhead;
   launch.pieces =
       static_cast<int>(ceil_div(std::min<int64_t>(args.width, plan.tile_width), plan.threads_per_row * kPieceSize));
   const int threads = plan.threads_per_row * plan.rows_per_block;
@@ -307,7 +301,7 @@ Status backward(const Backward& args, Stream stream) {
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit);
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_multiprocessor, kernel, threads, shared_bytes);
   if (const Status status = last_launch(); status.error) return status;
-  int64_t groups = std::max(1, multiprocessors * std::min(kMaxBlocks, blocks_per_multiprocessor) / plan.tiles);
+  int64_t groups = std::max(1, multiprocessors * blocks_per_multiprocessor / plan.tiles);
   groups = std::min(groups, ceil_div(args.rows, plan.rows_per_block));
   if (args.dweight) groups = std::min(groups, room / (2 * args.width));
 

@@ -9,7 +9,6 @@ namespace {
 using namespace cuda;
 
 constexpr int kBlockThreads = 128;
-constexpr int kPrefetchBytes = 0;
 
 template <int kWidth>
 using Held = PieceValues[kPieces<kWidth>];
@@ -86,9 +85,18 @@ __device__ __forceinline__ float inverse_root(float value) {
   return fabsf(miss) < 1.0f ? fmaf(0.5f * estimate, miss, estimate) : estimate;
 }
 
+// Where that needs no spill, two of the largest blocks share a multiprocessor, so one computes while the other waits.
+APEX_HD constexpr bool fits_64_registers(int access_width) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return access_width == 8;
+#else
+  return access_width != 4;
+#endif
+}
+
 template <class X, int kWidth, bool kTiled>
-__global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
-    forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int ahead) {
+__global__ void __launch_bounds__(kMaxRowThreads, !kTiled && fits_64_registers(kWidth) ? 2 : 1)
+    forward_kernel(const Forward args, const RowPlan plan, const float per_column) {
   const int64_t row = row_of_thread(), row_start = row * args.width;
   const bool exists = row < args.rows;
   const int last = kTiled ? plan.tiles - 1 : 0;
@@ -104,9 +112,6 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
     if (step < last) {
       const Tile next = tile_of_step<kTiled>(step + 1, plan, exists ? args.width : 0);
       prefetch(tile_at(args.x.data, row_start + next.start, sizeof(X)), next.end * sizeof(X));
-    } else if (step == last && ahead && row + ahead < args.rows) {
-      const Tile first = tile_of_step<kTiled>(0, plan, args.width);
-      prefetch(tile_at(args.x.data, row_start + ahead * args.width, sizeof(X)), first.end * sizeof(X));
     }
     if (args.addend.data && step <= last) add_to_tile(args, offset, tile.end, pieces);
     Held<kWidth> held;
@@ -159,7 +164,6 @@ Status forward(const Forward& args, Stream stream) {
       access_width(args.width, size_of(args.x.dtype),
                    {args.x.data, args.addend.data, args.sum, args.affine.weight, args.affine.bias, args.y.data});
   const RowPlan plan = plan_rows(args.width, access, kBlockThreads);
-  const int ahead = static_cast<int>(ceil_div(kPrefetchBytes, args.width * size_of(args.x.dtype)));
   const auto kernel = dispatch(args.x.dtype, [&](auto zero) {
     using X = decltype(zero);
     return dispatch_layout<X>(access, plan, [](auto width, auto tiled) {
@@ -167,7 +171,7 @@ Status forward(const Forward& args, Stream stream) {
     });
   });
   kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(
-      args, plan, 1.0f / static_cast<float>(args.width), ahead);
+      args, plan, 1.0f / static_cast<float>(args.width));
   return last_launch();
 }
 

@@ -28,8 +28,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
 
 TOOLS = ["conda-build=26.3", "python=3.12", "ccache"]
-# What the tests and benchmarks import. Naming pytorch makes the solver put its newest version before Python's.
-COMPANIONS = ["pytorch", "pytest", "hypothesis", "matplotlib-base"]
+COMPANIONS = ["pytest", "hypothesis", "matplotlib-base"]  # what the tests and benchmarks import
 
 RECIPE_FILES = ["recipe/meta.yaml", "recipe/conda_build_config.yaml", "recipe/driver.py"]
 PYTHON_FILES = [*RECIPE_FILES, "apex", "setup.py", "LICENSE"]
@@ -156,8 +155,8 @@ class Workspace:
                     fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    def step(self, title: str, command: list[str | Path], variables: dict[str, str] | None = None) -> None:
-        """Runs a command with its output in a log, whose end is shown if it fails."""
+    def step(self, title: str, command: list[str | Path], variables: dict[str, str] | None = None) -> list[str]:
+        """Runs a command and returns its lines. They go to a log, whose end is shown if it fails."""
         log = self.home / "logs" / f"{'-'.join(re.findall(r'[a-z0-9]+', title.lower()))}.log"
         log.parent.mkdir(exist_ok=True)
         say(f"{title} (log: {log})")
@@ -170,6 +169,7 @@ class Workspace:
             print(f"  {line[:300]}", file=sys.stderr)
         if done.returncode:
             raise Failure(f"{title} failed; the whole log is {log}")
+        return lines
 
     def make_tools(self) -> None:
         stamp = Stamp(self.tools / "apex-stamp", " ".join(TOOLS))
@@ -186,12 +186,13 @@ class Workspace:
         self.step("installing the build tools", [manager, "create", *options, *TOOLS])
         stamp.save()
 
-    def conda(self, title: str, *arguments: str | Path, **variables: str) -> None:
+    def conda(self, title: str, *arguments: str | Path, **variables: str) -> list[str]:
         self.make_tools()
         # An environment that the user has activated belongs to another conda.
         inherited = isolated(self.tools).items()
         ours = {name: value for name, value in inherited if not re.match(r"_?CONDA_(PREFIX|SHLVL|DEFAULT_ENV)", name)}
-        self.step(title, [python_in(self.tools), "-m", "conda", *arguments], {**ours, "PYTHONUTF8": "1", **variables})
+        ours.update(variables, PYTHONUTF8="1")
+        return self.step(title, [python_in(self.tools), "-m", "conda", *arguments], ours)
 
     def packages(self, name: str) -> list[Path]:
         """The channel's files for a variant, or for "python", the Python layer."""
@@ -234,6 +235,12 @@ class Workspace:
         for name in needed:
             stamps[name].save()
 
+    def newest_torch(self, variant: str) -> str:
+        """A spec for it. Left to itself, the solver takes the newest Python and whichever torch that has."""
+        search = ["search", "--override-channels", "--channel", "conda-forge", f"pytorch=*={variant}_*"]
+        rows = [line.split() for line in self.conda("looking up pytorch", *search) if line.startswith("pytorch ")]
+        return f"pytorch>={rows[-1][1]}"
+
     def install(self) -> None:
         """Brings the environment up to date with the checkout, on the best variant that this machine can run."""
         variant = runnable_variants()[-1]
@@ -249,7 +256,8 @@ class Workspace:
             options = ["--yes", "--quiet", "--prefix", str(self.environment), *channels]
             if not created.is_current():
                 remove(self.environment)
-                self.conda(f"installing {variant} with pytorch", "create", *options, *specs, *COMPANIONS)
+                others = [self.newest_torch(variant), *COMPANIONS]
+                self.conda(f"installing {variant} with pytorch", "create", *options, *specs, *others)
             elif not filled.is_current():
                 self.conda(f"reinstalling {variant}", "install", "--force-reinstall", *options, *specs)
             created.save()

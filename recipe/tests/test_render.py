@@ -104,6 +104,7 @@ def test_run_py_gives_the_tests_what_the_recipe_does(outputs):
     assert outputs["cpu"].get_value("test/source_files") == run.TEST_FILES
     assert {MatchSpec(spec).name for spec in outputs["cpu"].get_value("test/requires")} <= {
         "python",
+        "pytorch",
         *run.COMPANIONS,
     }
 

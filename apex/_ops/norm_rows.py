@@ -77,12 +77,12 @@ def forward(
     weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
     if centered:
         y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
-        stats = [rstd.flatten(), mean.flatten()]
+        statistics = [rstd.flatten(), mean.flatten()]
     else:
         rstd = torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
         y = x * rstd if weight is None else x * rstd * weight
-        stats = [rstd.flatten()]
-    return y if dtype == wide else y.to(dtype), total, torch.stack(stats)
+        statistics = [rstd.flatten()]
+    return y if dtype == wide else y.to(dtype), total, torch.stack(statistics)
 
 
 def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Tensor:

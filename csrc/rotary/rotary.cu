@@ -15,7 +15,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;  // on an H100, 256 is up to 9% slower where a token has few heads
 constexpr int kHeadsPerThread = 2;
 constexpr int kMaxTokensPerBlock = 64;  // CUDA's limit on blockDim.z
 constexpr int64_t kOutsideSequences = -1;
@@ -79,7 +79,7 @@ struct alignas(kSize == 1 ? sizeof(float) : kPackBytes) Factors {
 };
 
 template <class T, class Unit>
-__global__ void __launch_bounds__(kThreads, 3) rotate_kernel(const Problem problem, const Tiling tiling) {
+__global__ void __launch_bounds__(kThreads, 6) rotate_kernel(const Problem problem, const Tiling tiling) {
   constexpr int kSize = Unit::kSize;
   extern __shared__ float4 shared[];
 

@@ -12,8 +12,8 @@ namespace {
 using namespace cuda;
 
 constexpr int kMaxThreads = 1024;
-constexpr int kForwardThreads = 256;
-constexpr int kBackwardThreads = 256;
+constexpr int kForwardThreads = 128;  // on an H100, 256 is up to 1% slower and 512 up to 4%
+constexpr int kBackwardThreads = 128;
 constexpr int kForwardPacks = 4;  // that a thread has in flight
 constexpr int kBackwardPacks = 4;
 constexpr int kLineBytes = 128;

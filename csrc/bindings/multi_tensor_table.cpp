@@ -4,6 +4,7 @@
 // tensor's `_cdata` instead. A handle points to exactly that word, and the stable ABI's getters do the rest. The ABI
 // does not promise this layout: Python checks it with `_handle_word`, and otherwise packs the table itself.
 #include <string.h>
+#include <xmmintrin.h>
 
 #include "bindings/common.h"
 #include "core/multi_tensor.h"
@@ -114,6 +115,15 @@ bool pack_row(const Inspector& inspector, int64_t* words, int64_t stride, int64_
   return true;
 }
 
+// Thousands of tensors' descriptors outgrow the cache, and each word is the address of one.
+constexpr int64_t kAhead = 4;
+
+void prefetch_row(const int64_t* words, int64_t stride, int64_t column_mask) {
+  for (; column_mask; column_mask &= column_mask - 1, words += stride) {
+    for (int byte = 0; byte < 256; byte += 64) _mm_prefetch(reinterpret_cast<const char*>(*words + byte), _MM_HINT_T0);
+  }
+}
+
 // The words come one column after another, and the table starts as zeros. A row that is not ordinary, or not on
 // `device`, gets a size of -1. Returns whether there is none.
 bool pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask, int64_t device,
@@ -123,6 +133,7 @@ bool pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64
   const Inspector inspector;
   bool all_ordinary = true;
   for (int64_t index = 0; index < count; ++index) {
+    if (index + kAhead < count) prefetch_row(words + index + kAhead, count, column_mask);
     if (!pack_row(inspector, words + index, count, column_mask, remainder_mask, device, rows[index])) {
       rows[index].size = -1;
       all_ordinary = false;

@@ -10,6 +10,8 @@
 //   store(column, lanes)   rounds to the column's format. Does nothing for an absent column or past the end
 //   index(lane)            the lane's position in the tensor, in memory order
 //   reduce(result, lanes)  folds the lanes into one of the pass's per-tensor norms
+//
+// A pass derives from PassDefaults, and sets kPacksPerThread: how many accesses a GPU thread makes to each column.
 #pragma once
 
 #include <math.h>

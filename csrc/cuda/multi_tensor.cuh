@@ -12,23 +12,13 @@
 namespace apex::cuda::multi_tensor {
 
 // What fits in the 32 KB that a kernel's arguments may take.
-#ifndef APEX_ROWS
-#define APEX_ROWS 512
-#endif
-constexpr int kRowsPerLaunch = APEX_ROWS;
+constexpr int kRowsPerLaunch = 512;
 // Blocks of a pass with norms take more tiles beyond this many, so the workspace has a fixed size.
-#ifndef APEX_NORM_BLOCKS
-#define APEX_NORM_BLOCKS 16384
-#endif
-#ifndef APEX_MIN_TILES
-#define APEX_MIN_TILES 1
-#endif
-#ifndef APEX_MIN_BLOCKS
-#define APEX_MIN_BLOCKS 1
-#endif
-constexpr int kNormBlocks = APEX_NORM_BLOCKS;
+constexpr int kNormBlocks = 16384;
 constexpr int kSharesPerNorm = kNormBlocks + kRowsPerLaunch;
 constexpr int kWorkspaceSize = kMaxNorms * kSharesPerNorm;
+// Caps a thread at 80 registers, which no pass exceeds.
+constexpr int kBlocksPerMultiprocessor = 3;
 
 struct Blocks {
   int32_t first[kRowsPerLaunch + 1];  // row r has blocks [first[r], first[r + 1])
@@ -59,7 +49,7 @@ __device__ __forceinline__ T block_total(T value) {
 }
 
 template <class Pass>
-__global__ void __launch_bounds__(kThreads, APEX_MIN_BLOCKS)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     run_pass(const __grid_constant__ Arguments arguments, float* shares, const __grid_constant__ Blocks blocks,
              const __grid_constant__ Rows table) {
   using Norm = typename Pass::Norm;
@@ -139,8 +129,8 @@ Status launch(const Row* rows, int64_t count, const Arguments& arguments, float*
       table.rows[row] = with_alignment(rows[blocks.first_row + row]);
       elements += table.rows[row].size;
     }
-    blocks.elements_per_block =
-        kTileSize * std::max<int64_t>(APEX_MIN_TILES, ceil_div(elements, kTileSize * kMostBlocks));
+    // One tile per block where it can be: with four, Adam falls from 100% of the floor to 98% on an H100.
+    blocks.elements_per_block = kTileSize * std::max<int64_t>(1, ceil_div(elements, kTileSize * kMostBlocks));
     for (int row = 0; row < blocks.rows; ++row) {
       const int64_t needed = ceil_div(table.rows[row].size, blocks.elements_per_block);
       blocks.first[row + 1] = blocks.first[row] + static_cast<int32_t>(needed);

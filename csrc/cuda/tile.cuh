@@ -7,13 +7,7 @@
 
 namespace apex::cuda::multi_tensor {
 
-#ifndef APEX_STORE
-#define APEX_STORE __stwb
-#endif
-#ifndef APEX_THREADS
-#define APEX_THREADS 256
-#endif
-constexpr int kThreads = APEX_THREADS;
+constexpr int kThreads = 256;
 // Elements per access: 16 bytes of fp32, 8 of the 16-bit formats.
 constexpr int kPackLanes = 4;
 
@@ -97,9 +91,9 @@ struct Tile {
         if (holds(lane)) *target = static_cast<Word>(word[0]);
       } else if constexpr (sizeof(Word) == 4) {
         // A plain assignment gets split into four stores, which the compiler then shares with the other branches.
-        APEX_STORE(reinterpret_cast<uint4*>(target), make_uint4(word[0], word[1], word[2], word[3]));
+        __stwb(reinterpret_cast<uint4*>(target), make_uint4(word[0], word[1], word[2], word[3]));
       } else {
-        APEX_STORE(reinterpret_cast<uint2*>(target), make_uint2(word[0] | word[1] << 16, word[2] | word[3] << 16));
+        __stwb(reinterpret_cast<uint2*>(target), make_uint2(word[0] | word[1] << 16, word[2] | word[3] << 16));
       }
     }
   }

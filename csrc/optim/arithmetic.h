@@ -15,7 +15,7 @@ APEX_HD Lanes<kLanes> times(Lanes<kLanes> lanes, float factor) {
 // y = factor * x, and with kWithNorm the norm of x.
 template <bool kWithNorm>
 struct Scale : PassDefaults {
-  static constexpr int kPacksPerThread = APEX_SCALE_PACKS;
+  static constexpr int kPacksPerThread = 4;
   static constexpr int kNorms = kWithNorm ? 1 : 0;
   float factor;
   int32_t* nonfinite;
@@ -60,7 +60,7 @@ struct Axpby : PassDefaults {
 // The norm of factor * x, for x in column 0 or 1. The factor comes first, so that scaled gradients do not overflow.
 template <class Kind>
 struct Measure : PassDefaults {
-  static constexpr int kPacksPerThread = APEX_NORM_PACKS;
+  static constexpr int kPacksPerThread = 4;
   static constexpr int kNorms = 1;
   using Norm = Kind;
   int column;

@@ -1,16 +1,6 @@
 // Every multi-tensor pass, by number, and the launchers that run one.
 #pragma once
 
-#ifndef APEX_UPDATE_PACKS
-#define APEX_UPDATE_PACKS 2
-#endif
-#ifndef APEX_SCALE_PACKS
-#define APEX_SCALE_PACKS 4
-#endif
-#ifndef APEX_NORM_PACKS
-#define APEX_NORM_PACKS 4
-#endif
-
 #include "core/launch.h"
 #include "cpu/schedule.h"
 #include "optim/arithmetic.h"

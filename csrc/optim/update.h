@@ -18,7 +18,8 @@ struct Proposal {
 
 template <class Rule>
 struct RulePass : PassDefaults {
-  static constexpr int kPacksPerThread = APEX_UPDATE_PACKS;
+  // With one, stochastic rounding falls from 99% of the floor to 89% on an H100.
+  static constexpr int kPacksPerThread = 2;
   float grad_factor, step;
   Rule rule;
 

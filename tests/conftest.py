@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from apex import _native
+from tests.processes import Pool
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,3 +36,11 @@ def backend(request, device, monkeypatch):
     elif not _native.serves(device):
         pytest.skip(f"no native library for {device}")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def processes(tmp_path_factory):
+    """Runs a function on several ranks: see tests/processes.py."""
+    pool = Pool(tmp_path_factory.mktemp("stores"))
+    yield pool
+    pool.close()

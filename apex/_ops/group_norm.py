@@ -33,8 +33,9 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
 def portable(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
     """`group_norm` in torch's operators, for TorchScript too."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    # torch's channels-last CPU kernel takes the variance as a difference of large sums.
-    y = torch.group_norm(x.to(dtype).contiguous(), groups, None, None, eps)
+    y = x.to(dtype).contiguous()  # torch's channels-last CPU kernel takes the variance as a difference of large sums
+    if y.numel() > 0:  # newer versions of torch refuse an image without pixels
+        y = torch.group_norm(y, groups, None, None, eps)
     per_channel = [-1] + [1] * (x.dim() - 2)
     if weight is not None:
         y = y * weight.to(dtype).reshape(per_channel)

@@ -34,7 +34,7 @@ def portable(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None,
     """`group_norm` in torch's operators, for TorchScript too."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     y = x.to(dtype).contiguous()  # torch's channels-last CPU kernel takes the variance as a difference of large sums
-    if y.numel() > 0:  # newer versions of torch refuse an image without pixels
+    if torch.jit.is_tracing() or y.numel() > 0:  # newer versions of torch refuse an image without pixels
         y = torch.group_norm(y, groups, None, None, eps)
     per_channel = [-1] + [1] * (x.dim() - 2)
     if weight is not None:

@@ -14,9 +14,9 @@ from apex._ops.multi_tensor.operands import Kernel, Operands, Outcome, gathered,
 from apex._ops.multi_tensor.table import Pass, Scalar
 
 
-def scale(operands: Operands, factor: Scalar, nonfinite: Tensor | None = None) -> None:
-    """y = factor * x. The flag judges x."""
-    operands.run(_SCALE, lambda _: (factor,), [len(operands.columns) - 1], nonfinite=nonfinite)
+def scale(operands: Operands, factor: Scalar, nonfinite: Tensor | None = None, skip: Scalar = 0.0) -> None:
+    """y = factor * x, unless `skip` is not zero. The flag judges x."""
+    operands.run(_SCALE, lambda _: (factor,), [len(operands.columns) - 1], skip, nonfinite)
 
 
 def scale_with_norms(operands: Operands, factor: Scalar, nonfinite: Tensor | None = None) -> Tensor:

@@ -1,0 +1,415 @@
+"""Adam with its state sharded across data-parallel ranks."""
+
+import contextlib
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor import arithmetic, rules
+from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._ops.multi_tensor.table import Scalar
+from apex._ops.multi_tensor.update import Step, update
+from apex.contrib.optimizers import _adam_checkpoints
+from apex.contrib.optimizers._buckets import Batch, Bucket, Dtypes, Piece
+from apex.contrib.optimizers._ranks import Ranks
+from apex.contrib.optimizers._scaler import Scaler
+from apex.contrib.optimizers._shard import Shard, Storage
+from apex.contrib.optimizers._sharded import FLOATS, ShardedOptimizer
+from apex.optimizers import _groups, _state
+from apex.optimizers._base import Params, refuse_amsgrad
+
+_NAME = "DistributedFusedAdam"
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+class DistributedFusedAdam(ShardedOptimizer):
+    """FusedAdam on the mean gradient of all ranks, in place of DistributedDataParallel.
+
+    Backward moves each gradient into the optimizer and leaves `.grad` None. They add up there until `zero_grad`.
+    docs/sharded-optimizers.md describes the options.
+    """
+
+    # Clients name these in annotations. Their fields are not upstream's.
+    ParameterFragment = Piece
+    ParameterBucket = Bucket
+    #: Tells NeMo's GradScaler to call `unscale_grads`.
+    _custom_amp_unscale_grads = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        dtype: torch.dtype = torch.float32,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+        device: torch.device | str | None = "cuda",
+        process_group: Any = None,
+        distributed_process_group: Any = None,
+        redundant_process_group: Any = None,
+        average_grad_sync: bool = True,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = False,
+        bucket_cap_mb: float = 100.0,
+        pipeline_size: int = 2,
+        contiguous_param_buffer: bool = False,
+        contiguous_grad_buffer: bool = False,
+        store_params: bool = True,
+        store_param_remainders: bool = False,
+        with_scaled_states: bool = False,
+        nccl_ub: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        refuse_amsgrad(_NAME, amsgrad)
+        dtypes = _checked_dtypes(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        storage = Storage(store_params, store_param_remainders, with_scaled_states)
+        _check_storage(storage, dtypes)
+        for name, value in (("bucket_cap_mb", bucket_cap_mb), ("pipeline_size", pipeline_size)):
+            if not (isinstance(value, numbers.Real) and float(value) > 0):
+                raise ValueError(f"{_NAME}: {name} is {value!r}; give a positive number")
+        ranks = Ranks(_NAME, process_group, distributed_process_group, redundant_process_group)
+        self.adam_w_mode, self.capturable = adam_w_mode, capturable
+        self.dtype, self.grad_sync_dtype, self.param_sync_dtype = dtypes
+        self.process_group, self.distributed_process_group = ranks.group, ranks.sharding
+        self.redundant_process_group = ranks.replicating
+        self.overlap_grad_sync, self.overlap_param_sync = overlap_grad_sync, overlap_param_sync
+        self.contiguous_param_buffer, self.contiguous_grad_buffer = contiguous_param_buffer, contiguous_grad_buffer
+        self._shards_at_home = 0
+        self._reset_factor()
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(
+            params,
+            defaults | {"weight_decay": weight_decay},
+            ranks,
+            dtypes,
+            storage,
+            bucket_bytes=bucket_cap_mb * 2**20,
+            overlaps=overlap_grad_sync,
+            averages=average_grad_sync,
+            pipeline_size=pipeline_size,
+            keeps_grad_buffer=contiguous_grad_buffer,
+        )
+        self._count = 0
+        self._place_settings()
+
+    def parameters(self) -> Iterator[Tensor]:
+        return self._params()
+
+    def parameter(self, *args: int) -> Tensor:
+        """`parameter(group, index)`."""
+        if len(args) != 2:
+            raise TypeError(f"{_NAME}.parameter() got {args!r}; pass a group's number and an index in that group")
+        return self.param_groups[args[0]]["params"][args[1]]
+
+    def init_params(
+        self,
+        params: Tensors | None = None,
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Makes the state of these parameters now, with these dtypes. Those that are in a bucket keep theirs."""
+        given = dtype, grad_sync_dtype, param_sync_dtype
+        self._init(self._params() if params is None else params, given, self._bucket_bytes)
+
+    def init_params_bucket(
+        self,
+        params: Tensors,
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """`init_params`, with these parameters in one bucket per dtype."""
+        self._init(params, (dtype, grad_sync_dtype, param_sync_dtype), math.inf)
+
+    @torch.no_grad()
+    def init_param_buffer(self) -> None:
+        """Makes the parameters views of one flat buffer per dtype, which spares the step a copy of them."""
+        self._place_all()
+        kinds: dict[torch.dtype, list[Shard]] = {}
+        for shard in self._shards[self._shards_at_home :]:
+            kinds.setdefault(shard.bucket.param_dtype, []).append(shard)
+        for dtype, shards in kinds.items():
+            sizes = [shard.bucket.size + -shard.bucket.size % 8 for shard in shards]  # each starts aligned
+            buffer = torch.zeros(sum(sizes), dtype=dtype, device=self.device)
+            for shard, home in zip(shards, buffer.split(sizes), strict=True):
+                shard.make_home(home[: shard.bucket.size])
+        self._shards_at_home = len(self._shards)
+
+    def grad_buffer_view(self, param: Tensor) -> Tensor:
+        """This rank's unreduced gradient of `param`, which the caller may add to."""
+        if not self.contiguous_grad_buffer:
+            raise RuntimeError(f"{_NAME}: there is no gradient buffer; pass contiguous_grad_buffer=True")
+        self._member_of(param)
+        self._place_all()
+        gradients, slot = self._reducer.place_of(param)
+        return gradients.view(slot)
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """Forgets the accumulated gradients and their pending factor."""
+        super().zero_grad(set_to_none or self.contiguous_grad_buffer)
+        self._reset_factor()
+        if self.contiguous_grad_buffer and not set_to_none:
+            for param in self._params():
+                if param.requires_grad and (view := self.grad_buffer_view(param)).dtype == param.dtype:
+                    param.grad = view
+
+    @contextlib.contextmanager
+    def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
+        """Backward passes inside send nothing. Their gradients stay in `.grad`, unless `greedy_grad_copy`."""
+        reducer = self._reducer
+        before = reducer.postpones, reducer.is_greedy
+        reducer.postpones, reducer.is_greedy, reducer.owes_round = True, greedy_grad_copy, True
+        try:
+            yield
+        finally:
+            reducer.postpones, reducer.is_greedy = before
+
+    def grad_sync(self) -> None:
+        """Collects what is in `.grad`, and completes the reduction."""
+        self._sync()
+
+    def param_sync(self) -> None:
+        """There is never anything to complete: `step` returns with the new weights on every rank."""
+
+    def grad_norm(self, parameters: Tensors | None = None, norm_type: float = 2.0, force: bool = False) -> Tensor:
+        """The norm of the reduced gradients times the pending factor.
+
+        It is kept until they change or `force` is given, whichever `parameters` later calls name.
+        """
+        if norm_type != 2:
+            raise ValueError(f"{_NAME}: norm_type is {norm_type!r}; only the 2-norm is supported")
+        chosen = None if parameters is None else {self._member_of(param).number for param in _listed(parameters)}
+        self._sync()
+        norms = self._current_norms()
+        if force:
+            norms.clear()
+        if "asked" not in norms:
+            norms["asked"] = self._whole_norm() if chosen is None else self._reduced_norm(chosen)
+        return norms["asked"] * self._factor
+
+    def clip_grad_norm(self, max_norm: float, parameters: Tensors | None = None, norm_type: float = 2.0) -> Tensor:
+        """Returns `grad_norm`, and has `step` shrink all gradients so that it is at most `max_norm`."""
+        if not isinstance(max_norm, Tensor) and not (isinstance(max_norm, numbers.Real) and max_norm >= 0):
+            raise ValueError(f"{_NAME}: max_norm is {max_norm!r}; give a number that is not negative")
+        norm = self.grad_norm(parameters, norm_type)
+        self._factor = self._factor * arithmetic.shrink_factor(norm, max_norm)
+        self._skip_unless_finite(norm)
+        return norm
+
+    def unscale_grads(
+        self, *args: Any, inv_scale: Scalar | None = None, grad_scaler: Any = None
+    ) -> dict[torch.device, Tensor]:
+        """Multiplies the pending factor by `inv_scale`, or stands in for `grad_scaler.unscale_`.
+
+        Returns whether any rank has an inf or NaN, in which case `step` is skipped.
+        """
+        inv_scale = args[0] if inv_scale is None and args else inv_scale
+        if (inv_scale is None) == (grad_scaler is None):
+            raise ValueError(f"{_NAME}.unscale_grads() needs either inv_scale or grad_scaler; pass exactly one")
+        if isinstance(inv_scale, Tensor) and inv_scale.numel() != 1:
+            raise ValueError(f"{_NAME}: inv_scale has shape {tuple(inv_scale.shape)}; give one element")
+        if inv_scale is not None:
+            return {self.device: self._unscale(inv_scale)}
+        scaler = Scaler.given(grad_scaler, self)
+        if scaler is None:
+            return {self.device: torch.zeros((), device=self.device)}
+        if not scaler.is_ready:
+            raise RuntimeError(
+                f"{_NAME}: the gradients have been unscaled since the scaler's last update(); do it once"
+            )
+        found_inf = self._unscale(scaler.scale.reciprocal())
+        scaler.report(found_inf)
+        return {self.device: found_inf}
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Updates the weights on every rank, and returns the closure's value. It also takes `grad_scaler`."""
+        loss, scaler = self._begin_step(closure, kwargs)
+        self._step_shards(scaler)
+        return loss
+
+    def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
+        """Collective. Every rank gets the whole state, on the CPU."""
+        if state_dict_format not in (None, 1, 2):
+            raise ValueError(f"{_NAME}: state_dict_format is {state_dict_format!r}; use 2")
+        if state_dict_format == 1:
+            warnings.warn(f"{_NAME} does not write checkpoint format 1, and gives format 2", stacklevel=2)
+        with self.register_state_dict_post_hook(lambda _, saved: self._export(saved), prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes a checkpoint of any number of ranks, without communication. The weights stay until the next step."""
+        held: dict[str, Any] = {}
+        before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import(saved, held))
+        after = self.register_load_state_dict_post_hook(lambda _: self._install(**held), prepend=True)
+        with before, after:
+            super().load_state_dict(state_dict)
+
+    @property
+    def _count(self) -> Any:
+        """An int, or a tensor on the device once a step can be skipped there."""
+        return self.state["step"]  # type: ignore[index]
+
+    @_count.setter
+    def _count(self, count: int | Tensor) -> None:
+        self.state["step"] = count  # type: ignore[index]
+
+    @torch.no_grad()
+    def _init(self, params: Tensors, given: Sequence[torch.dtype | None], bucket_bytes: float) -> None:
+        dtypes = _checked_dtypes(*(own or usual for own, usual in zip(given, self._dtypes, strict=True)))
+        members = [self._member_of(param) for param in _listed(params)]
+        self._place(members, dtypes, bucket_bytes)
+        wanted = {self._reducer.place_of(member.param)[0] for member in members if member.param.requires_grad}
+        for shard in self._shards:
+            if shard.gradients in wanted:
+                shard.allocate()
+
+    def _place_settings(self) -> None:
+        if self.capturable:
+            self._count = _groups.on_device(self._count, (1,), torch.int32, self.device)
+            for group in self.param_groups:
+                group["lr"] = _groups.on_device(group["lr"], (), torch.float32, self.device)
+
+    def _reset_factor(self) -> None:
+        self._factor: Scalar = 1.0
+        self._skip: Tensor | None = None
+        self._is_unscaled = False
+        self._norms: dict[str, Tensor] = {}
+        self._norms_revision = -1
+
+    def _current_norms(self) -> dict[str, Tensor]:
+        if self._norms_revision != self._reducer.revision:
+            self._norms, self._norms_revision = {}, self._reducer.revision
+        return self._norms
+
+    def _whole_norm(self) -> Tensor:
+        norms = self._current_norms()
+        if "whole" not in norms:
+            norms["whole"] = self._reduced_norm()
+        return norms["whole"]
+
+    def _skip_unless_finite(self, norm: Tensor) -> Tensor:
+        found_inf = norm.isfinite().logical_not_().float()
+        self._skip = found_inf if self._skip is None else self._skip + found_inf
+        return found_inf
+
+    def _unscale(self, inv_scale: Scalar) -> Tensor:
+        self._sync()
+        if isinstance(inv_scale, Tensor):
+            inv_scale = _groups.on_device(inv_scale.detach(), (), torch.float32, self.device)
+        self._factor, self._is_unscaled = self._factor * inv_scale, True
+        return self._skip_unless_finite(self._whole_norm())
+
+    def _follow(self, scaler: Scaler) -> None:
+        if scaler.is_ready or not self._is_unscaled:
+            # A bare `scaler.unscale_` has done nothing, which is harmless if nothing has relied on it.
+            if not scaler.is_ready and (scaler.has_seen_gradients or self._norms):
+                self._refuse_outside_unscaling("call optimizer.unscale_grads(grad_scaler=scaler) instead")
+            scaler.report(self._unscale(scaler.scale.reciprocal()))
+
+    @outside_graphs
+    def _step_shards(self, scaler: Scaler | None) -> None:
+        if _state.is_capturing(next(self._params())):
+            if not self.capturable:
+                raise RuntimeError(f"{_NAME}: a CUDA graph would replay one step count for ever; pass capturable=True")
+        else:
+            self._place_settings()
+        self._sync(may_borrow=True)
+        if scaler is not None:
+            self._follow(scaler)
+        if self.contiguous_param_buffer:
+            self.init_param_buffer()
+        trained = self._prepared()
+        skip: Scalar = 0.0 if self._skip is None else self._skip
+        if self._skip is not None or isinstance(self._count, Tensor):
+            self._count = _groups.on_device(self._count, (1,), torch.int32, self.device).add_(skip == 0)
+        else:
+            self._count += 1
+
+        def apply(batch: Batch, operands: Operands) -> None:
+            group = self.param_groups[batch.group]
+            decays = rules.decay(group["weight_decay"], self.adam_w_mode)
+            rule = rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"])
+            update(operands, rule, Step(group["lr"], self._count, self._factor, skip))
+
+        self._update(trained, apply, skip)
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        self._place_all()
+        entries = _adam_checkpoints.gather(self._shards)
+        saved["format"], saved["state"] = _adam_checkpoints.FORMAT, {"step": int(self._count)}
+        for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
+            saved["state"] |= {at: entries[id(p)] for at, p in zip(group["params"], live["params"], strict=True)}
+            if isinstance(group["lr"], Tensor):
+                group["lr"] = float(group["lr"])
+
+    def _import(self, saved: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
+        """Takes the state out of what torch loads."""
+        held["entries"] = _adam_checkpoints.checked_entries(_NAME, saved, self.param_groups, self.defaults)
+        held["count"] = int(saved["state"]["step"])
+        groups = [self.defaults | group for group in saved["param_groups"]]
+        return {"state": {}, "param_groups": [group | {"lr": float(group["lr"])} for group in groups]}
+
+    def _install(self, entries: _adam_checkpoints.Entries, count: int) -> None:
+        self._place_all()
+        _adam_checkpoints.scatter(self._shards, entries)
+        self._count = count
+        self._place_settings()
+
+
+def _listed(tensors: Tensors) -> Iterable[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _checked_dtypes(*dtypes: torch.dtype) -> Dtypes:
+    for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), dtypes, strict=True):
+        if dtype not in FLOATS:
+            raise RuntimeError(f"{_NAME}: {name} is {dtype!r}; use float32, float16, bfloat16 or float64")
+    return Dtypes(*dtypes)
+
+
+def _check_storage(storage: Storage, dtypes: Dtypes) -> None:
+    if storage.remainders and (storage.masters or (dtypes.state, dtypes.param_sync) != (torch.float32, torch.bfloat16)):
+        raise RuntimeError(
+            f"{_NAME}: store_param_remainders came with store_params={storage.masters}, dtype={dtypes.state} and"
+            f" param_sync_dtype={dtypes.param_sync}; it needs False, torch.float32 and torch.bfloat16"
+        )
+    if storage.scaled and not (storage.masters and dtypes.state in _state.HALF_DTYPES):
+        raise RuntimeError(
+            f"{_NAME}: with_scaled_states came with store_params={storage.masters} and dtype={dtypes.state};"
+            " it needs True and a 16-bit dtype"
+        )
+
+
+@torch.no_grad()
+def _multi_tensor_copy(
+    buffers_in: Sequence[Tensor], buffers_out: Sequence[Tensor], dummy_overflow_buf: Tensor | None = None
+) -> None:
+    """Copies pairwise, casting between any dtypes. As upstream, `dummy_overflow_buf` reports nothing."""
+    sizes = [[tensor.numel() for tensor in tensors] for tensors in (buffers_in, buffers_out)]
+    if sizes[0] != sizes[1]:
+        raise RuntimeError(f"_multi_tensor_copy: the sizes are {sizes[0]} and {sizes[1]}; make them equal")
+    kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for source, target in zip(buffers_in, buffers_out, strict=True):
+        targets, sources = kinds.setdefault((source.dtype, target.dtype), ([], []))
+        targets.append(target)
+        sources.append(source.reshape(target.shape))
+    for targets, sources in kinds.values():
+        torch._foreach_copy_(targets, sources)
+
+
+@contextlib.contextmanager
+def _disable_pre_forward_hook(param: Tensor) -> Iterator[None]:
+    """Parameters have no such hook here: their weights are complete whenever `step` returns."""
+    yield

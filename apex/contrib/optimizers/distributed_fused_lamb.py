@@ -1,0 +1,250 @@
+"""LAMB with its state sharded across data-parallel ranks."""
+
+import hashlib
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops.multi_tensor import arithmetic, rules
+from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._ops.multi_tensor.table import Scalar
+from apex._ops.multi_tensor.update import Step, rehearse, update
+from apex.contrib.optimizers import _buckets
+from apex.contrib.optimizers._buckets import Batch, Dtypes
+from apex.contrib.optimizers._ranks import Ranks
+from apex.contrib.optimizers._scaler import Scaler
+from apex.contrib.optimizers._shard import KEYS, Storage
+from apex.contrib.optimizers._sharded import ShardedOptimizer, Trained
+from apex.optimizers import _groups
+from apex.optimizers._base import Params
+
+_NAME = "DistributedFusedLAMB"
+_SAVED_KEYS = dict(zip(("fp32_p", "fp32_m", "fp32_v"), KEYS, strict=True))
+# Checkpoints are flat shards, so a change to this or to the placing of slots makes the old ones unreadable.
+_BUCKET_BYTES = 100 * 2**20
+
+
+class DistributedFusedLAMB(ShardedOptimizer):
+    """FusedLAMB on the mean gradient of all ranks, in place of DistributedDataParallel.
+
+    Backward moves each gradient into the optimizer, and `step` uses them up. A step whose gradients are not finite is
+    skipped on every rank. Of the options from `overlap_reductions` on, only `clip_after_ar` changes results.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        grad_averaging: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        adam_w_mode: bool = True,
+        use_nvlamb: bool = False,
+        step_supports_amp_scaling: bool = True,
+        overlap_reductions: bool = True,
+        dwu_group_size: int = 0,
+        dwu_num_blocks: int = 4,
+        dwu_num_chunks: int = 4,
+        dwu_num_rs_pg: int = 1,
+        dwu_num_ar_pg: int = 4,
+        dwu_num_ag_pg: int = 0,
+        fused_norm: bool = False,
+        e5m2_allgather: bool = False,
+        verbose: bool = False,
+        clip_after_ar: bool = True,
+        full_ar: bool = False,
+        set_param_views_to_flat_buffer: bool = False,
+        skip_allgather: bool = False,
+        fuse_scale: bool = False,
+        param_order: Any = None,
+        nccl_allgather_channels: int = 0,
+    ) -> None:
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
+        self.defaults = defaults
+        self._checked_limit()
+        ranks = Ranks(_NAME)
+        self._adam_w_mode, self._use_nvlamb = adam_w_mode, use_nvlamb
+        self._claims_amp_scaling = step_supports_amp_scaling
+        self._clips_each_rank = not clip_after_ar and ranks.size > 1
+        self._scale: Tensor | None = None
+        self._rate: Tensor | None = None
+        self._rate_on_show: Tensor | None = None
+        self._norm: Tensor | None = None
+        self._norm_revision = -1
+        dtypes = Dtypes(torch.float32, torch.float32, torch.float32)
+        overlaps = overlap_reductions and clip_after_ar
+        super().__init__(params, defaults, ranks, dtypes, Storage(), bucket_bytes=_BUCKET_BYTES, overlaps=overlaps)
+        self._step = _groups.on_device(0, (1,), torch.int32, self.device)
+
+    @property
+    def L2_grad_norm(self) -> Tensor | None:
+        """The norm of the mean gradient, still scaled, as of the last `complete_reductions` or `step`."""
+        return self._norm
+
+    @property
+    def global_scale(self) -> Tensor:
+        return torch.ones(1, device=self.device) if self._scale is None else self._scale
+
+    @property
+    def _lr(self) -> Tensor:
+        """The rate of every group, once it has been assigned or written in place."""
+        if (rate := self._given_rate()) is not None:
+            return rate
+        self._rate_on_show = _groups.on_device(self.param_groups[0]["lr"], (), torch.float32, self.device).clone()
+        return self._rate_on_show
+
+    @_lr.setter
+    def _lr(self, rate: Scalar) -> None:
+        _groups.check_settings(_NAME, {"lr": rate}, {"lr": None}, at_step=True)
+        self._rate = rate if isinstance(rate, Tensor) else _groups.on_device(rate, (), torch.float32, self.device)
+
+    def set_global_scale(self, global_scale: Scalar) -> None:
+        """The loss scale, which the gradients are divided by. A tensor is read at each step."""
+        if isinstance(global_scale, Tensor):
+            if global_scale.numel() != 1:
+                raise ValueError(f"{_NAME}: global_scale has shape {tuple(global_scale.shape)}; give one element")
+            self._scale = global_scale
+        elif isinstance(global_scale, numbers.Real) and global_scale > 0:
+            self._scale = _groups.on_device(global_scale, (1,), torch.float32, self.device)
+        else:
+            raise ValueError(f"{_NAME}: global_scale is {global_scale!r}; give a positive number")
+
+    def set_is_accumulation_step(self, is_accumulation_step: bool) -> None:
+        """While True, backward sends nothing and the gradients stay in `.grad`."""
+        self._reducer.postpones = is_accumulation_step
+
+    def set_last_step(self, last_step: bool) -> None:
+        """A hint of upstream's that nothing here needs."""
+
+    def complete_reductions(self) -> None:
+        """Completes the reduction and takes `L2_grad_norm`. `step` does so too."""
+        # Clipping each rank's gradient needs the loss scale, which a GradScaler tells only to `step`.
+        if self._scale is not None or not (self._clips_each_rank and self._checked_limit()):
+            self._reduce(self._loss_scale(None))
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Updates the weights on every rank, and returns the closure's value. It also takes `grad_scaler`."""
+        loss, scaler = self._begin_step(closure, kwargs)
+        if scaler is not None and not scaler.is_ready and scaler.has_seen_gradients:
+            self._refuse_outside_unscaling("leave it out, since step() unscales and clips")
+        self._step_shards(scaler)
+        return loss
+
+    @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shards, without communication."""
+        self._place_all()
+        saved = {name: torch.cat([shard.read(key) for shard in self._shards]) for name, key in _SAVED_KEYS.items()}
+        return {"step": self._step.clone(), **saved, "layout": self._layout()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what the same rank of an equal job saved. The weights stay until the next step."""
+        self._place_all()
+        if state_dict.get("layout") != self._layout():
+            raise ValueError(
+                f"{_NAME}: the checkpoint's layout is {state_dict.get('layout')!r}, and this optimizer's"
+                f" {self._layout()!r}; give each rank its own shard, with the same number of ranks and the same model"
+            )
+        sizes = [shard.bucket.shard_size for shard in self._shards]
+        for name, size in {"step": 1, **dict.fromkeys(_SAVED_KEYS, sum(sizes))}.items():
+            if not isinstance(value := state_dict.get(name), Tensor) or value.shape != (size,):
+                raise ValueError(f"{_NAME}: the checkpoint's {name} is not of shape ({size},); pass it as it was saved")
+        parts = zip(*(state_dict[name].split(sizes) for name in _SAVED_KEYS), strict=True)
+        for shard, (master, *moments) in zip(self._shards, parts, strict=True):
+            # Whether a frozen bucket is loaded must not depend on the rank: its next step would be collective.
+            if shard.tensors or shard.bucket.select().slots:
+                for key, part in zip(KEYS, (master, *moments), strict=True):
+                    shard.write(key, part)
+        self._step.copy_(state_dict["step"])
+
+    def _lazy_init_stage1(self) -> None:
+        """Optional: everything is made when it is first needed."""
+
+    def _lazy_init_stage2(self) -> None:
+        """Optional, like the first stage."""
+
+    def _layout(self) -> str:
+        forms = [
+            (shard.bucket.size, [(slot.number, slot.start, *slot.shape, *slot.strides) for slot in shard.bucket.slots])
+            for shard in self._shards
+        ]
+        digest = hashlib.sha256(repr(forms).encode()).hexdigest()[:16]
+        return f"shard {self._ranks.shard} of {self._ranks.shards}, parameters {digest}"
+
+    def _given_rate(self) -> Tensor | None:
+        if self._rate is None and self._rate_on_show is not None and self._rate_on_show._version:
+            self._rate = self._rate_on_show
+        return self._rate
+
+    def _checked_limit(self) -> float:
+        limit = self.defaults["max_grad_norm"] or 0.0
+        if not (isinstance(limit, numbers.Real) and float(limit) >= 0):
+            raise ValueError(f"{_NAME}: max_grad_norm is {limit!r}; give a positive number, or 0 for no limit")
+        return float(limit)
+
+    def _loss_scale(self, scaler: Scaler | None) -> Scalar:
+        scale = scaler.scale if self._scale is None and scaler is not None else self._scale
+        return 1.0 if scale is None else _groups.on_device(scale.detach(), (), torch.float32, self.device)
+
+    def _reduce(self, scale: Scalar, may_borrow: bool = False) -> Tensor:
+        limit = self._checked_limit()
+
+        def clip(grads: list[Tensor]) -> Scalar:
+            norm = arithmetic.total_norm([_buckets.norms(grads)])
+            return arithmetic.shrink_factor(norm / scale, limit) + norm * 0  # NaN tells the others of an overflow
+
+        self._sync(may_borrow, clip if self._clips_each_rank and limit else None)
+        if self._norm is None or self._norm_revision != self._reducer.revision:
+            self._norm, self._norm_revision = self._reduced_norm(), self._reducer.revision
+        return self._norm
+
+    @outside_graphs
+    def _step_shards(self, scaler: Scaler | None) -> None:
+        limit, scale = self._checked_limit(), self._loss_scale(scaler)
+        norm = self._reduce(scale, may_borrow=True)
+        skip = norm.isfinite().logical_not_().float()
+        if scaler is not None:
+            scaler.report(skip)
+        factor = 1 / scale
+        if limit and not self._clips_each_rank:
+            factor = factor * arithmetic.shrink_factor(norm / scale, limit)
+        trained = self._prepared()
+        self._step = self._step.to(self.device).add_(skip == 0)
+        rate = self._given_rate()
+        steps = [Step(group["lr"] if rate is None else rate, self._step, factor, skip) for group in self.param_groups]
+        norms = self._trust_norms(trained, steps)
+
+        def apply(batch: Batch, operands: Operands) -> None:
+            own = norms[:, batch.numbers()] if norms is not None and self._adapts(batch.group) else (1.0, 1.0)
+            update(operands, self._rule(batch.group), steps[batch.group], own)
+
+        self._update(trained, apply, skip)
+        self._reducer.clear()
+
+    def _adapts(self, group: int) -> bool:
+        return bool(self._use_nvlamb or self.param_groups[group]["weight_decay"])
+
+    def _rule(self, number: int) -> rules.Adam:
+        group = self.param_groups[number]
+        decays = rules.decay(group["weight_decay"], self._adam_w_mode)
+        return rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"], group["grad_averaging"])
+
+    def _trust_norms(self, trained: Trained, steps: list[Step]) -> Tensor | None:
+        """The norms of each whole parameter and of its direction, as [2, parameters], in one collective."""
+        if not any(map(self._adapts, range(len(steps)))):
+            return None
+        squares = torch.zeros(2, len(self._members), dtype=torch.float32, device=self.device)
+        for shard, selection in trained:
+            for batch, operands in shard.operands(selection):
+                if self._adapts(batch.group):
+                    norms = rehearse(operands, self._rule(batch.group), steps[batch.group])
+                    squares.index_copy_(1, batch.numbers(), norms.float().square())
+        return self._ranks.sum_over_shards(squares).sqrt_()

@@ -64,7 +64,7 @@ def forward(
         width = math.prod(shape)
         weight, bias = _kernel_affine(weight, bias)
         y = torch.empty_like(x, dtype=dtype)
-        stats = x.new_empty((2 if centered else 1, size // width), dtype=torch.float32)
+        stats = x.new_empty(2 if centered else 1, size // width, dtype=torch.float32)
         total = None
         if addend is not None:
             addend, total = addend.contiguous(), torch.empty_like(x)

@@ -34,10 +34,17 @@ struct RowPlan {
   int tiles;
 };
 
-// `block_threads` is the size to which short rows fill a block; it and `max_threads` are whole warps.
-constexpr RowPlan plan_rows(int64_t width, int access_width, int block_threads, int max_threads = kMaxRowThreads) {
+// Thread counts, in whole warps.
+struct RowPolicy {
+  int block_threads;  // to which short rows fill a block
+  int max_threads;    // for a row of one tile
+  int tile_threads;   // for a longer one
+};
+
+constexpr RowPlan plan_rows(int64_t width, int access_width, RowPolicy policy) {
   const int held = elements_per_thread(access_width);
-  const int64_t needed = ceil_div(width, ceil_div(width, int64_t{held} * max_threads) * held);
+  const int64_t tiles = width <= held * policy.max_threads ? 1 : ceil_div(width, held * policy.tile_threads);
+  const int64_t needed = ceil_div(width, tiles * held);
   int threads = lanes_per_run(access_width);
   if (needed > 32) {
     threads = static_cast<int>(ceil_div(needed, 32)) * 32;
@@ -46,14 +53,14 @@ constexpr RowPlan plan_rows(int64_t width, int access_width, int block_threads, 
     while (threads < needed || (threads < 4 && threads * access_width < width)) threads *= 2;
   }
   int rows = 1;
-  while (2 * rows * threads <= block_threads) rows *= 2;
+  while (tiles == 1 && 2 * rows * threads <= policy.block_threads) rows *= 2;
   return {threads, rows, threads * held, static_cast<int>(ceil_div(width, threads * held))};
 }
 
 // What the kernels rely on, checked where the library is built.
 constexpr bool plans_are_sound(int access_width, int max_threads) {
   for (int64_t width = 1; width < int64_t{1} << 36; width += 1 + width / 3) {
-    const RowPlan plan = plan_rows(width, access_width, 128, max_threads);
+    const RowPlan plan = plan_rows(width, access_width, {128, max_threads, 128});
     const int threads = plan.threads_per_row * plan.rows_per_block;
     const int64_t covered = int64_t{plan.tiles} * plan.tile_width;
     if (threads % 32 != 0 || threads > max_threads || plan.threads_per_row % lanes_per_run(access_width) != 0)
@@ -63,7 +70,7 @@ constexpr bool plans_are_sound(int access_width, int max_threads) {
   }
   return true;
 }
-static_assert(plans_are_sound(8, kMaxRowThreads) && plans_are_sound(4, kMaxRowThreads));
+static_assert(plans_are_sound(8, 1024) && plans_are_sound(4, kMaxRowThreads));
 static_assert(plans_are_sound(1, kMaxRowThreads) && plans_are_sound(1, 224));
 
 }  // namespace apex

@@ -13,6 +13,11 @@ constexpr int kPackBytes = 16;
 
 APEX_HD bool is_pack_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % kPackBytes == 0; }
 
+// Asks L2 for the 128 bytes around an address, without waiting.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The two 16-bit values of a word, the one at the lower address first.
 template <class T>
 __device__ __forceinline__ float2 widen_pair(uint32_t word) {

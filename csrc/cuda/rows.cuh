@@ -66,18 +66,11 @@ __device__ __forceinline__ Void* tile_at(Void* matrix, int64_t offset, int eleme
   return __cvta_global_to_generic(address);
 }
 
-// Activations pass by L1, which is left to what every row reads again: the weights.
-enum class Reuse { kOnce, kOften };
-
-template <int kBytes, Reuse kReuse>
+template <int kBytes>
 __device__ __forceinline__ void load_words(const void* address, uint32_t* words) {
   if constexpr (kBytes > kPackBytes) {
-    load_words<kPackBytes, kReuse>(address, words);
-    load_words<kPackBytes, kReuse>(static_cast<const char*>(address) + kPackBytes, words + 4);
-  } else if constexpr (kBytes == 16 && kReuse == Reuse::kOnce) {
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(address));
+    load_words<kPackBytes>(address, words);
+    load_words<kPackBytes>(static_cast<const char*>(address) + kPackBytes, words + 4);
   } else if constexpr (kBytes == 16) {
     const uint4 bits = *static_cast<const uint4*>(address);
     words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
@@ -113,13 +106,12 @@ struct Piece {
   static constexpr int kAccessWords = (kAccessBytes + 3) / 4;
   uint32_t words[kAccesses * kAccessWords];
 
-  template <Reuse kReuse = Reuse::kOnce>
   static __device__ __forceinline__ Piece load(const void* tile, Columns<kWidth> columns) {
     Piece piece{};
     APEX_UNROLL
     for (int i = 0; i < kAccesses; ++i) {
       const T* address = static_cast<const T*>(tile) + columns.first + i * columns.kStep;
-      if (columns.has(i)) load_words<kAccessBytes, kReuse>(address, piece.words + i * kAccessWords);
+      if (columns.has(i)) load_words<kAccessBytes>(address, piece.words + i * kAccessWords);
     }
     return piece;
   }
@@ -201,13 +193,9 @@ __device__ __forceinline__ void store_to(void* tile, DType dtype, Columns<kWidth
   visit(dtype, [&](auto zero) { Piece<decltype(zero), kWidth>::of(values).store(tile, columns); });
 }
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Has a row's threads ask L2 for some bytes, which keeps memory busy at no cost in registers.
 __device__ __forceinline__ void prefetch(const void* start, int bytes) {
-  constexpr int kStride = 64;
+  constexpr int kStride = 128;
 #pragma unroll 1
   for (int byte = threadIdx.x * kStride; byte < bytes; byte += blockDim.x * kStride) {
     prefetch_line(static_cast<const char*>(start) + byte);
@@ -227,13 +215,12 @@ __device__ __forceinline__ Value row_reduce(Value value, Combine combine, Value 
   value = warp_reduce(value, combine);
   if (blockDim.x == kWarpSize) return value;
 
-  constexpr int kMaxRowWarps = kMaxRowThreads / kWarpSize;
-  __shared__ Value of_warp[2][kMaxRowWarps];
-  const unsigned warps = blockDim.x / kWarpSize, source = threadIdx.x % kMaxRowWarps;
+  __shared__ Value of_warp[2][kMaxWarps];
+  const unsigned warps = blockDim.x / kWarpSize, source = threadIdx.x % kWarpSize;
   Value* of_row = of_warp[turn] + threadIdx.y * warps;
   if (threadIdx.x % kWarpSize == 0) of_row[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  return warp_reduce(source < warps ? of_row[source] : identity, combine, kMaxRowWarps);
+  return warp_reduce(source < warps ? of_row[source] : identity, combine);
 }
 
 // The row of this thread in a grid made by `row_grid`; it may lie past the last.

@@ -10,7 +10,7 @@ constexpr int kSumBlocks = 2;  // on one multiprocessor
 constexpr int kSumInFlight = 4;
 constexpr int kApplyBlocks = 2;
 constexpr int kApplyInFlight = 4;
-constexpr int kApplySteps = 16;
+constexpr int kApplySteps = 8;
 constexpr int kChannelsPerBlock = 4;  // for dγ and dβ: one sector of partial sums
 
 template <class A>
@@ -44,6 +44,8 @@ template <class A>
 __global__ void __launch_bounds__(kThreads, kSumBlocks)
     sum_kernel(const Problem problem, const Gradients gradients, const Plan plan) {
   const Walk<A, Pass::kSum> walk(problem, plan);
+  await_previous_kernel();
+  admit_next_kernel();
   float2 sums[A::kSize] = {};
   if (walk.count > 0) {
     Affine affines[A::kChannels];
@@ -107,6 +109,8 @@ __device__ __forceinline__ void store_parameter_gradients(const Problem& problem
 // One block for each group of each sample, then blocks for dγ and dβ: a launch of their own would take longer.
 __global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const Problem problem, const Gradients gradients, int64_t slabs) {
+  admit_next_kernel();
+  await_previous_kernel();
   const int64_t past_groups = blockIdx.x - problem.samples * problem.groups;
   if (past_groups < 0) {
     store_group_means(problem, gradients, slabs);
@@ -119,6 +123,9 @@ template <class A>
 __global__ void __launch_bounds__(kThreads, kApplyBlocks)
     apply_kernel(const Problem problem, const Gradients gradients, const Plan plan) {
   const Walk<A, Pass::kApply> walk(problem, plan);
+  walk.template prefetch<kApplyInFlight>(problem.input);
+  walk.template prefetch<kApplyInFlight>(gradients.output);
+  await_previous_kernel();
   if (walk.count == 0) return;
   Affine affines[A::kChannels];
   float offsets[A::kChannels], slopes[A::kChannels];  // dx = scale·dz − offset − slope·(x − μ)
@@ -146,8 +153,7 @@ __global__ void __launch_bounds__(kThreads, kApplyBlocks)
 }  // namespace
 
 Status backward(const Problem& problem, const Gradients& gradients, Stream stream) {
-  int multiprocessors = 0;
-  if (const Status status = count_multiprocessors(multiprocessors); status.error) return status;
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   const bool aligned =
       is_pack_aligned(problem.input) && is_pack_aligned(gradients.output) && is_pack_aligned(gradients.input);
   return dispatch_access(problem, aligned, [&](auto access) {
@@ -157,10 +163,12 @@ Status backward(const Problem& problem, const Gradients& gradients, Stream strea
     int64_t combining = problem.samples * problem.groups;
     if (gradients.weight.data || gradients.bias.data) combining += ceil_div(problem.channels, kChannelsPerBlock);
     if (std::max({sum.blocks(problem), combining, apply.blocks(problem)}) > INT32_MAX) return kTooManyBlocks;
-    const auto queue = static_cast<cudaStream_t>(stream);
-    sum_kernel<A><<<static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, queue>>>(problem, gradients, sum);
-    combine_kernel<<<static_cast<unsigned>(combining), kCombineThreads, 0, queue>>>(problem, gradients, sum.slabs);
-    apply_kernel<A><<<static_cast<unsigned>(apply.blocks(problem)), kThreads, 0, queue>>>(problem, gradients, apply);
+    launch_chained(sum_kernel<A>, static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, stream, problem, gradients,
+                   sum);
+    launch_chained(combine_kernel, static_cast<unsigned>(combining), kCombineThreads, 0, stream, problem, gradients,
+                   sum.slabs);
+    launch_chained(apply_kernel<A>, static_cast<unsigned>(apply.blocks(problem)), kThreads, 0, stream, problem,
+                   gradients, apply);
     return last_launch();
   });
 }

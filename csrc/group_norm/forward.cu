@@ -10,7 +10,7 @@ constexpr int kSumBlocks = 4;  // on one multiprocessor
 constexpr int kSumInFlight = 4;
 constexpr int kApplyBlocks = 3;
 constexpr int kApplyInFlight = 4;
-constexpr int kApplySteps = 16;
+constexpr int kApplySteps = 8;
 
 // Welford's form, which takes no difference of large sums.
 struct Moments {
@@ -28,6 +28,8 @@ struct Merge {
 template <class A>
 __global__ void __launch_bounds__(kThreads, kSumBlocks) sum_kernel(const Problem problem, const Plan plan) {
   const Walk<A, Pass::kSum> walk(problem, plan);
+  await_previous_kernel();
+  admit_next_kernel();
   const auto* input = static_cast<const typename A::Element*>(problem.input);
   Moments moments[A::kSize] = {};
   float count = 0.0f;
@@ -52,6 +54,8 @@ __global__ void __launch_bounds__(kThreads, kSumBlocks) sum_kernel(const Problem
 }
 
 __global__ void __launch_bounds__(kCombineThreads) statistics_kernel(const Problem problem, int64_t slabs, float eps) {
+  admit_next_kernel();
+  await_previous_kernel();
   const Moments total =
       combine_group<Moments>(problem, slabs, [](const Moments& partial, int) { return partial; }, Merge{});
   if (threadIdx.x != 0) return;
@@ -64,6 +68,8 @@ __global__ void __launch_bounds__(kThreads, kApplyBlocks)
     apply_kernel(const Problem problem, const Plan plan, typename A::Element* output) {
   using T = typename A::Element;
   const Walk<A, Pass::kApply> walk(problem, plan);
+  walk.template prefetch<kApplyInFlight>(problem.input);
+  await_previous_kernel();
   if (walk.count == 0) return;
   Affine affines[A::kChannels];
   walk.for_each_channel(problem,
@@ -89,19 +95,18 @@ __global__ void __launch_bounds__(kThreads, kApplyBlocks)
 }  // namespace
 
 Status forward(const Problem& problem, float eps, void* output, Stream stream) {
-  int multiprocessors = 0;
-  if (const Status status = count_multiprocessors(multiprocessors); status.error) return status;
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   return dispatch_access(problem, is_pack_aligned(problem.input) && is_pack_aligned(output), [&](auto access) {
     using A = decltype(access);
     const Plan sum = plan_to_sum<A>(problem, multiprocessors * kSumBlocks, kSumInFlight);
     const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps);
     const int64_t groups = problem.samples * problem.groups;
     if (std::max({sum.blocks(problem), groups, apply.blocks(problem)}) > INT32_MAX) return kTooManyBlocks;
-    const auto queue = static_cast<cudaStream_t>(stream);
-    sum_kernel<A><<<static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, queue>>>(problem, sum);
-    statistics_kernel<<<static_cast<unsigned>(groups), kCombineThreads, 0, queue>>>(problem, sum.slabs, eps);
-    apply_kernel<A><<<static_cast<unsigned>(apply.blocks(problem)), kThreads, 0, queue>>>(
-        problem, apply, static_cast<typename A::Element*>(output));
+    launch_chained(sum_kernel<A>, static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, stream, problem, sum);
+    launch_chained(statistics_kernel, static_cast<unsigned>(groups), kCombineThreads, 0, stream, problem, sum.slabs,
+                   eps);
+    launch_chained(apply_kernel<A>, static_cast<unsigned>(apply.blocks(problem)), kThreads, 0, stream, problem, apply,
+                   static_cast<typename A::Element*>(output));
     return last_launch();
   });
 }

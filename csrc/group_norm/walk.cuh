@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cuda/chain.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/single.cuh"
@@ -90,12 +91,6 @@ Plan plan_to_apply(const Problem& problem, int64_t resident_blocks, int steps_in
   return plan;
 }
 
-inline Status count_multiprocessors(int& count) {
-  int device = 0;
-  const cudaError_t error = cudaGetDevice(&device);
-  return cuda::status_of(error ? error : cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-}
-
 constexpr Status kTooManyBlocks = {"GroupNorm has too many samples for one launch; split the batch"};
 
 enum class Pass { kSum, kApply };
@@ -146,6 +141,15 @@ struct Walk {
       for (int i = 0; i < kInFlight; ++i) {
         if (i < left) use(loaded[i], at + i * stride);
       }
+    }
+  }
+
+  // Asks L2 for a tensor's first steps, which then arrive while the thread waits for its constants.
+  template <int kInFlight>
+  __device__ __forceinline__ void prefetch(const void* tensor) const {
+    APEX_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) cuda::prefetch_line(static_cast<const typename A::Element*>(tensor) + offset + i * stride);
     }
   }
 

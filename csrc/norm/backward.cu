@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cuda/chain.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/status.cuh"
 #include "norm/norm.h"
@@ -15,7 +16,8 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kBlockThreads = 256;
+constexpr int kBlockThreads = 512;
+constexpr int kTileThreads = 128;
 
 enum class Pass { kWholeRows, kTileSums, kTileGradients };
 
@@ -63,9 +65,7 @@ template <int kWidth>
 __device__ __forceinline__ void read_affine(const void* tile, DType dtype, Columns<kWidth> columns, float absent,
                                             PieceValues& values) {
   if (tile) {
-    visit(dtype, [&](auto zero) {
-      Piece<decltype(zero), kWidth>::template load<Reuse::kOften>(tile, columns).unpack(values);
-    });
+    visit(dtype, [&](auto zero) { Piece<decltype(zero), kWidth>::load(tile, columns).unpack(values); });
   } else {
     APEX_UNROLL
     for (float& value : values) value = absent;
@@ -128,10 +128,14 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
     if (args.dbias) dbias.write(p, {});
   }
 
+  await_previous_kernel();
+  if (args.dweight) admit_next_kernel();
+
+  // From the last row down: the end of what the previous kernel wrote is still in L2.
   int turn = 0;
-  for (int64_t first_row = blockIdx.y * blockDim.y; first_row < args.rows; first_row += row_step, turn ^= 1) {
-    const int64_t row = first_row + threadIdx.y, offset = row * args.width + start;
-    const int end = row < args.rows ? tile_end : 0;
+  for (int64_t top = args.rows - 1 - blockIdx.y * blockDim.y; top >= 0; top -= row_step, turn ^= 1) {
+    const int64_t row = top - threadIdx.y, offset = row * args.width + start;
+    const int end = row >= 0 ? tile_end : 0;
     const void* saved_tile = tile_at(args.saved.data, offset, sizeof(X));
     const void* dy_tile = tile_at(args.dy.data, offset, sizeof(G));
     Piece<X, kWidth> saved[kPieces<kWidth>];
@@ -143,11 +147,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
     }
     const float mean = end && args.mean ? args.mean[row] : 0.0f, rstd = end ? args.rstd[row] : 0.0f;
 
-    if (row + row_step < args.rows) {
-      prefetch(tile_at(saved_tile, row_step * args.width, sizeof(X)), end * sizeof(X));
-      prefetch(tile_at(dy_tile, row_step * args.width, sizeof(G)), end * sizeof(G));
-      prefetch_line(args.rstd + row + row_step);
-      if (args.mean) prefetch_line(args.mean + row + row_step);
+    // Half of the next row is asked for now and half later, which keeps memory busy throughout.
+    const bool has_next = row >= row_step;
+    if (has_next) {
+      prefetch(tile_at(saved_tile, -row_step * args.width, sizeof(X)), end * sizeof(X));
+      prefetch_line(args.rstd + row - row_step);
+      if (args.mean) prefetch_line(args.mean + row - row_step);
     }
     if (args.dsum.data && launch.pass != Pass::kTileSums) {
       prefetch(tile_at(args.dsum.data, offset, size_of(args.dsum.dtype)), end * size_of(args.dsum.dtype));
@@ -184,6 +189,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
       sums = {sums.x + sum_of(w[p]), sums.y + of_piece};
     }
 
+    if (has_next) prefetch(tile_at(dy_tile, -row_step * args.width, sizeof(G)), end * sizeof(G));
     if (launch.pass == Pass::kTileGradients) {
       sums = {0.0f, 0.0f};
 #pragma unroll 1
@@ -225,6 +231,7 @@ __global__ void __launch_bounds__(kWarpSize* kPartLanes)
     add_partials_kernel(const float* partials, int parts, int64_t width, void* dweight, void* dbias, DType dtype) {
   __shared__ float of_lane[kPartLanes][kWarpSize];
   const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
+  await_previous_kernel();
   float total = 0.0f;
   if (column < width) {
     constexpr int kInFlight = 9;
@@ -272,17 +279,14 @@ Status backward(const Backward& args, Stream stream) {
                                    args.dx.data, args.daddend.data, args.workspace});
   const Kernel kernel = kernel_for(args, access);
 
-  int device = 0, multiprocessors = 0, shared_limit = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  const int shared_limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 1024;  // less row_reduce's
   if (const Status status = last_launch(); status.error) return status;
-  shared_limit -= 1024;  // room for row_reduce
 
   const int bytes_per_column = static_cast<int>(sizeof(float)) * ((args.dweight != nullptr) + (args.dbias != nullptr));
   const int bytes_per_warp = std::max(bytes_per_column, 1) * elements_per_thread(access) * kWarpSize;
   const int max_threads = std::min(kMaxRowThreads, shared_limit / bytes_per_warp * kWarpSize);
-  Launch launch{plan_rows(args.width, access, std::min(kBlockThreads, max_threads), max_threads)};
+  Launch launch{plan_rows(args.width, access, {std::min(kBlockThreads, max_threads), max_threads, kTileThreads})};
   const RowPlan& plan = launch.plan;
   launch.per_column = 1.0f / static_cast<float>(args.width);
   launch.pieces =
@@ -296,27 +300,25 @@ Status backward(const Backward& args, Stream stream) {
   launch.tile_sums = reinterpret_cast<float2*>(args.workspace);
   launch.partials = args.workspace + tile_sums_size;
 
-  // Always the device's limit, so that host threads launching different widths cannot undercut each other.
-  int blocks_per_multiprocessor = 0;
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit);
-  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_multiprocessor, kernel, threads, shared_bytes);
-  if (const Status status = last_launch(); status.error) return status;
-  int64_t groups = std::max(1, multiprocessors * blocks_per_multiprocessor / plan.tiles);
+  // With its 128 registers a thread, a multiprocessor holds kMaxRowThreads, if their shared memory fits too.
+  const int resident = std::min(kMaxRowThreads / threads, shared_limit / std::max(shared_bytes, 1));
+  int64_t groups = std::max(1, multiprocessors * resident / plan.tiles);
   groups = std::min(groups, ceil_div(args.rows, plan.rows_per_block));
   if (args.dweight) groups = std::min(groups, room / (2 * args.width));
 
-  const auto cuda_stream = static_cast<cudaStream_t>(stream);
+  // Always the device's limit, so that host threads launching different widths cannot undercut each other.
+  if (shared_bytes > 47 << 10) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit);
   const dim3 grid(plan.tiles, static_cast<unsigned>(groups));
   if (plan.tiles > 1) {
     launch.pass = Pass::kTileSums;
-    kernel<<<grid, row_block(plan), 0, cuda_stream>>>(args, launch);
+    launch_chained(kernel, grid, row_block(plan), 0, stream, args, launch);
     launch.pass = Pass::kTileGradients;
   }
-  kernel<<<grid, row_block(plan), shared_bytes, cuda_stream>>>(args, launch);
+  launch_chained(kernel, grid, row_block(plan), shared_bytes, stream, args, launch);
   if (args.dweight) {
     const dim3 columns(static_cast<unsigned>(ceil_div(args.width, kWarpSize)), args.dbias ? 2 : 1);
-    add_partials_kernel<<<columns, dim3(kWarpSize, kPartLanes), 0, cuda_stream>>>(
-        launch.partials, static_cast<int>(groups), args.width, args.dweight, args.dbias, args.affine.dtype);
+    launch_chained(add_partials_kernel, columns, dim3(kWarpSize, kPartLanes), 0, stream, launch.partials,
+                   static_cast<int>(groups), args.width, args.dweight, args.dbias, args.affine.dtype);
   }
   return last_launch();
 }

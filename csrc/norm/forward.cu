@@ -1,4 +1,7 @@
 // The norms' forward pass. A row of one tile is read once; a longer one is read again, last tile first.
+#include <algorithm>
+
+#include "cuda/device.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/status.cuh"
 #include "norm/norm.h"
@@ -9,6 +12,9 @@ namespace {
 using namespace cuda;
 
 constexpr int kBlockThreads = 128;
+constexpr int kTileThreads = 256;
+// How far ahead a block asks L2 for a later block's rows. On an H100, 2 to 6 MB gain 2% alike.
+constexpr int kPrefetchBytes = 4 << 20;
 
 template <int kWidth>
 using Held = PieceValues[kPieces<kWidth>];
@@ -67,9 +73,9 @@ template <int kWidth>
 __device__ __forceinline__ void apply(Affine affine, Columns<kWidth> columns, PieceValues& values) {
   visit(affine.dtype, [&](auto zero) {
     using Weights = Piece<decltype(zero), kWidth>;
-    const auto weight = Weights::template load<Reuse::kOften>(affine.weight, columns);
+    const auto weight = Weights::load(affine.weight, columns);
     if (affine.bias) {
-      const auto bias = Weights::template load<Reuse::kOften>(affine.bias, columns);
+      const auto bias = Weights::load(affine.bias, columns);
       APEX_UNROLL
       for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(values[i], weight[i], bias[i]);
     } else {
@@ -85,18 +91,20 @@ __device__ __forceinline__ float inverse_root(float value) {
   return fabsf(miss) < 1.0f ? fmaf(0.5f * estimate, miss, estimate) : estimate;
 }
 
-// Where that needs no spill, two of the largest blocks share a multiprocessor, so one computes while the other waits.
-APEX_HD constexpr bool fits_64_registers(int access_width) {
+// Blocks per multiprocessor when elements are read singly. Two leave 64 registers a thread, one too few on Turing.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-  return access_width == 8;
+constexpr int kSingleBlocks = 1;
 #else
-  return access_width != 4;
+constexpr int kSingleBlocks = 2;
 #endif
-}
+
+// Kernels that fit 64 registers can hold a row twice as long.
+APEX_HD constexpr int max_threads(int access_width) { return access_width == 8 ? 2 * kMaxRowThreads : kMaxRowThreads; }
 
 template <class X, int kWidth, bool kTiled>
-__global__ void __launch_bounds__(kMaxRowThreads, !kTiled && fits_64_registers(kWidth) ? 2 : 1)
-    forward_kernel(const Forward args, const RowPlan plan, const float per_column) {
+__global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
+                                  !kTiled && kWidth == 1 ? kSingleBlocks : 1)
+    forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int rows_ahead) {
   const int64_t row = row_of_thread(), row_start = row * args.width;
   const bool exists = row < args.rows;
   const int last = kTiled ? plan.tiles - 1 : 0;
@@ -112,6 +120,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, !kTiled && fits_64_registers(k
     if (step < last) {
       const Tile next = tile_of_step<kTiled>(step + 1, plan, exists ? args.width : 0);
       prefetch(tile_at(args.x.data, row_start + next.start, sizeof(X)), next.end * sizeof(X));
+    } else if (!kTiled && row + rows_ahead < args.rows) {
+      prefetch(tile_at(args.x.data, row_start + rows_ahead * args.width, sizeof(X)), tile.end * sizeof(X));
     }
     if (args.addend.data && step <= last) add_to_tile(args, offset, tile.end, pieces);
     Held<kWidth> held;
@@ -163,7 +173,9 @@ Status forward(const Forward& args, Stream stream) {
   const int access =
       access_width(args.width, size_of(args.x.dtype),
                    {args.x.data, args.addend.data, args.sum, args.affine.weight, args.affine.bias, args.y.data});
-  const RowPlan plan = plan_rows(args.width, access, kBlockThreads);
+  const RowPlan plan = plan_rows(args.width, access, {kBlockThreads, max_threads(access), kTileThreads});
+  const int prefetch_bytes = std::min(kPrefetchBytes, device_attribute(cudaDevAttrL2CacheSize) / 8);
+  const int rows_ahead = plan.tiles > 1 ? 0 : prefetch_bytes / (static_cast<int>(args.width) * size_of(args.x.dtype));
   const auto kernel = dispatch(args.x.dtype, [&](auto zero) {
     using X = decltype(zero);
     return dispatch_layout<X>(access, plan, [](auto width, auto tiled) {
@@ -171,7 +183,7 @@ Status forward(const Forward& args, Stream stream) {
     });
   });
   kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(
-      args, plan, 1.0f / static_cast<float>(args.width));
+      args, plan, 1.0f / static_cast<float>(args.width), rows_ahead);
   return last_launch();
 }
 

@@ -12,6 +12,7 @@ namespace {
 using namespace cuda;
 
 constexpr int kBlockThreads = 128;
+constexpr int kTileThreads = 256;
 
 __device__ __forceinline__ int64_t visible_keys(const Scores& scores, int64_t row) {
   if (row >= scores.rows) return 0;
@@ -191,7 +192,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, kTiled || kWidth == 4 ? 1 : 2)
 Status forward(const Scores& scores, const void* x, const Mask& mask, void* y, Stream stream) {
   int access = access_width(scores.keys, size_of(scores.dtype), {x, y, mask.data});
   if ((mask.batch_stride | mask.head_stride | mask.query_stride) % access != 0) access = 1;
-  const RowPlan plan = plan_rows(scores.keys, access, kBlockThreads);
+  const RowPlan plan = plan_rows(scores.keys, access, {kBlockThreads, kMaxRowThreads, kTileThreads});
   const auto kernel = dispatch(scores.dtype, [&](auto zero) {
     using T = decltype(zero);
     return dispatch_layout<T>(access, plan, [](auto width, auto tiled) {
@@ -205,7 +206,7 @@ Status forward(const Scores& scores, const void* x, const Mask& mask, void* y, S
 
 Status backward(const Scores& scores, const void* dy, const void* y, void* dx, Stream stream) {
   const int access = access_width(scores.keys, size_of(scores.dtype), {dy, y, dx});
-  const RowPlan plan = plan_rows(scores.keys, access, kBlockThreads);
+  const RowPlan plan = plan_rows(scores.keys, access, {kBlockThreads, kMaxRowThreads, kTileThreads});
   const auto kernel = dispatch(scores.dtype, [&](auto zero) {
     using T = decltype(zero);
     return dispatch_layout<T>(access, plan, [](auto width, auto tiled) {

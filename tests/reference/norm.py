@@ -27,18 +27,16 @@ def error(got, want):
     return float((got.detach().double() - want.detach()).norm())
 
 
-def assert_near(got, want, precision=None, slack=1):
-    """Each element is within a rounding or so of its float64 value, at its own size or at its tensor's."""
+ROUNDING = {torch.float64: 1e-10, torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def assert_near(got, want, precision=None, slack=1, terms=0):
+    """Each element is within a rounding or so of its float64 value: at its own size, its tensor's, or its `terms`'."""
     assert got.shape == want.shape
     if want.numel():
-        share = (
-            slack
-            * {torch.float64: 1e-10, torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}[
-                precision or got.dtype
-            ]
-        )
-        typical = max(float(want.detach().double().square().mean().sqrt()), 1e-4)
-        torch.testing.assert_close(got.double(), want.double(), rtol=share, atol=share * typical)
+        share = slack * ROUNDING[precision or got.dtype]
+        size = terms + max(float(want.detach().double().square().mean().sqrt()), 1e-4)
+        torch.testing.assert_close(got.double() / size, want.double() / size, rtol=share, atol=share)
 
 
 def misaligned(tensor):

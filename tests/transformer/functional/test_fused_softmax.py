@@ -43,10 +43,12 @@ def sample(shape, dtype, device):
 def check(function, x, hidden, dy):
     got = results(function, [x], dy)
     want = results(lambda x: reference(x, hidden), [x], dy, torch.float64)
-    for result, value in zip(got, want, strict=True):
+    # dx = scale·y·(dy − Σ y·dy) starts from the rounded y, so it is as exact as the sum's terms, which may cancel.
+    terms = SCALE * want[0] * (want[0] * dy.double().abs()).sum(-1, keepdim=True)
+    for result, value, cancelled in zip(got, want, (0, terms), strict=True):
         assert result.dtype == x.dtype
         assert result.is_contiguous()
-        assert_near(result, value, slack=4)  # dx starts from the rounded y
+        assert_near(result, value, slack=4, terms=cancelled)
         assert hidden is None or not result.masked_select(hidden != 0).any()
 
 

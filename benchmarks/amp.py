@@ -1,11 +1,9 @@
 """Whole training steps under apex.amp, beside torch's autocast with GradScaler and its fused AdamW. All in fp16."""
 
-import argparse
 import copy
 import gc
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -162,27 +160,20 @@ def memory_row(case: Case, way: str, steps: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, help="a folder to write amp.md to")
-    output = parser.parse_args().output
-    if not torch.cuda.is_available():
-        parser.error("torch finds no GPU, and this benchmark needs one")
+    output = measure.output_folder(__doc__)
     with torch.device("cuda"):
         large = [image_case(128, 224), text_case("GPT-2 small", 8, 50257, 1024, 768, 12)]
         small = text_case("One narrow block", 4, 256, 64, 64, 1)
     speeds = [*(speed_row(case, calls=10) for case in large), speed_row(small, calls=50)]
     memory = [memory_row(small, way, 1000) for way in WAYS[1:]]
-    report = "\n".join(
-        [
-            f"{measure.conditions()}\n",
-            measure.markdown_table(["Step, ms", *WAYS, f"Peak GiB, {' / '.join(WAYS)}"], speeds),
-            measure.markdown_table(["Bytes allocated", "After 10 steps", "After 1,000 more"], memory),
-        ]
+    measure.publish(
+        output,
+        "amp",
+        "Mixed-precision speed",
+        "Speed-ups over torch in brackets. Targets, for the first two rows: O1 no slower than torch, and O2 faster.",
+        measure.markdown_table(["Step, ms", *WAYS, f"Peak GiB, {' / '.join(WAYS)}"], speeds),
+        measure.markdown_table(["Bytes allocated", "After 10 steps", "After 1,000 more"], memory),
     )
-    print(report)
-    if output:
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "amp.md").write_text(report, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,12 @@
-"""Trains the demo model in fp32 and in each bf16 mode from one seed; writes the final losses and the curves.
+"""Trains the demo model in fp32 and in each bf16 mode from one seed; writes the final losses and the curves."""
 
-python -m benchmarks.bf16_training [--output DIR]
-"""
-
-import argparse
 import statistics
 import sys
 from pathlib import Path
 
 import torch
 
-from benchmarks.measure import conditions, markdown_table
+from benchmarks.measure import markdown_table, output_folder, publish
 
 # A rate of the size that large models train at. Its steps are near bf16's spacing at these weights.
 STEPS, LEARNING_RATE, WINDOW = 600, 1e-4, 50
@@ -43,21 +39,16 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR")
-    output = parser.parse_args().output
+    output = output_folder(__doc__, needs_gpu=False)
     curves = train_each("cuda" if torch.cuda.is_available() else "cpu")
     final = {name: statistics.fmean(losses[-WINDOW:]) for name, losses in curves.items()}
     rows = [[name, f"{loss:.4f}", f"{loss - final['fp32']:+.4f}"] for name, loss in final.items()]
-    text = (
-        f"# Training in bf16\n\n{conditions()}.\nThe demo model, {STEPS} steps of FusedAdam at a peak rate of"
-        f" {LEARNING_RATE}, from one seed. Losses are means of {WINDOW} steps.\nWritten by"
-        f" `python -m benchmarks.bf16_training`.\n\n{markdown_table(['Weights', 'Final loss', 'Above fp32'], rows)}\n"
-        "![The four loss curves](bf16_training.png)\n"
+    note = (
+        f"The demo model, {STEPS} steps of FusedAdam at a peak rate of {LEARNING_RATE}, from one seed."
+        f" Losses are means of {WINDOW} steps."
     )
-    print(text)
-    output.mkdir(parents=True, exist_ok=True)
-    (output / "bf16_training.md").write_text(text, encoding="utf-8")
+    table = markdown_table(["Weights", "Final loss", "Above fp32"], rows)
+    publish(output, "bf16_training", "Training in bf16", note, table, "![The four loss curves](bf16_training.png)")
     plot(curves, output / "bf16_training.png")
 
 

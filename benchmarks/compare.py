@@ -1,15 +1,13 @@
 """Times one op's implementations beside its memory floor, and writes the table."""
 
-import argparse
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.measure import conditions, copy_bandwidth, device_time, markdown_table
+from benchmarks.measure import copy_bandwidth, device_time, markdown_table, output_folder, publish
 
 Implementation = Callable[[Tensor], Tensor]
 
@@ -43,8 +41,8 @@ def _times(case: Case, implementation: Implementation) -> tuple[float, float]:
     )
 
 
-def _row(case: Case, with_compile: bool) -> list[str]:
-    compiled = torch.compile(case.eager, dynamic=False) if with_compile and case.compile else None
+def _row(case: Case) -> list[str]:
+    compiled = torch.compile(case.eager, dynamic=False) if case.compile else None
     floors = [moves * case.input.nbytes / copy_bandwidth() for moves in case.moves]
     ours = _times(case, case.ours)
 
@@ -56,17 +54,7 @@ def _row(case: Case, with_compile: bool) -> list[str]:
     return [case.name, cell(floors), cell(ours), share, *others]
 
 
-def main(name: str, cases: Callable[[], Iterable[Case]]) -> None:
-    parser = argparse.ArgumentParser(description=f"Times {name} on the GPU, in microseconds.")
-    parser.add_argument("--output", type=Path, metavar="DIR", help=f"write {name}.md here too")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes the longest")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+def main(name: str, cases: Callable[[], Iterable[Case]], title: str = "Speed", note: str = "") -> None:
+    output = output_folder(title)
     header = ["µs, forward / forward + backward", "Floor", "apex", "Share of floor", "torch", "torch.compile", "Liger"]
-    rows = [_row(case, not options.no_compile) for case in cases()]
-    text = f"{conditions()}\n\n{markdown_table(header, rows)}"
-    print(text)
-    if options.output:
-        options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / f"{name}.md").write_text(text, encoding="utf-8")
+    publish(output, name, title, note, markdown_table(header, map(_row, cases())))

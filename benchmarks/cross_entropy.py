@@ -38,4 +38,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("cross_entropy", cases)
+    main("cross_entropy", cases, "Cross-entropy speed", "Smoothing 0.1. Target: 85% of the floor, forward + backward.")

@@ -41,4 +41,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("group_norm", cases)
+    main("group_norm", cases, "GroupNorm speed", "bf16, with SiLU. Target, first row: 55%, forward + backward.")

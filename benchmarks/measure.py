@@ -1,9 +1,11 @@
 """The clocks and the table format that every benchmark uses. Times are in microseconds."""
 
+import argparse
 import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -71,3 +73,22 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     """The first column is set left, the others right."""
     lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def output_folder(description: str | None, needs_gpu: bool = True) -> Path:
+    """Reads a benchmark's command line, and returns the folder for its results."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR", help="default: %(default)s")
+    folder = parser.parse_args().output
+    if needs_gpu and not torch.cuda.is_available():
+        parser.error("torch finds no GPU, and this benchmark needs one")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def publish(folder: Path, name: str, title: str, *sections: str) -> None:
+    """Prints the page of `benchmarks.<name>`, and writes it to the folder."""
+    caption = f"{conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](../performance.md)."
+    text = "\n\n".join([f"# {title}", caption, *(section.strip() for section in sections)]) + "\n"
+    print(text)
+    (folder / f"{name}.md").write_text(text, encoding="utf-8")

@@ -1,6 +1,5 @@
-"""LayerNorm and RMSNorm in bf16 beside torch, torch.compile and Liger: python -m benchmarks.norms --output DIR"""
+"""LayerNorm and RMSNorm in bf16 beside torch, torch.compile and Liger."""
 
-import argparse
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.normalization import FusedAddLayerNorm, FusedAddRMSNorm, FusedLayerNorm, FusedRMSNorm
-from benchmarks.measure import Job, conditions, copy_bandwidth, device_time, markdown_table, wall_time
+from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, output_folder, publish, wall_time
 
 KINDS = {
     "LayerNorm": (FusedLayerNorm, nn.LayerNorm, FusedAddLayerNorm),
@@ -168,26 +167,23 @@ def plot(found: Sweep, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, required=True, help="folder for norms.md and norms.png")
-    parser.add_argument("--quick", action="store_true", help="leave out the peers that have to compile")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    peers = [] if options.quick else ["torch.compile", *(["Liger"] if importlib.util.find_spec("liger_kernel") else [])]
-    options.output.mkdir(parents=True, exist_ok=True)
-    with (options.output / "norms.md").open("w", encoding="utf-8") as file:
-
-        def report(text: str) -> None:
-            print(text, flush=True)
-            print(text, file=file, flush=True)
-
-        report(f"{conditions()}\n")
-        found = sweep()
-        for text in (sweep_table(found), sweep_summary(found), residual_table()):
-            report(text)
-        plot(found, options.output / "norms.png")
-        report(peer_table(peers))
+    output = output_folder(__doc__)
+    peers = ["torch.compile", *(["Liger"] if importlib.util.find_spec("liger_kernel") else [])]
+    found = sweep()
+    plot(found, output / "norms.png")
+    publish(
+        output,
+        "norms",
+        "LayerNorm and RMSNorm speed",
+        "bf16. Targets: 95% / 88% of the floor, and at 512×768 within 2× / 1.5× of torch's time.",
+        peer_table(peers),
+        "## With a residual",
+        residual_table(),
+        "## Every hidden size",
+        sweep_summary(found),
+        "![Share of the floor by hidden size](norms.png)",
+        sweep_table(found),
+    )
 
 
 if __name__ == "__main__":

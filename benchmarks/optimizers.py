@@ -1,9 +1,5 @@
-"""Times the optimizers and `amp_C` beside torch's fused paths and the memory floor; writes a table and a plot.
+"""Times the optimizers and `amp_C` beside torch's fused paths and the memory floor; writes a table and a plot."""
 
-python -m benchmarks.optimizers [--output DIR]
-"""
-
-import argparse
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +11,7 @@ from torch import Tensor
 
 from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 from benchmarks import shapes
-from benchmarks.measure import Job, conditions, copy_bandwidth, device_time, markdown_table, wall_time
+from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, output_folder, publish, wall_time
 
 Clock = Callable[[Job], float]
 Build = Callable[[list[Tensor]], Job]
@@ -184,19 +180,12 @@ def plot(results: list[Result], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR")
-    output = parser.parse_args().output
+    output = output_folder(__doc__, needs_gpu=False)
     results = [measure(case) for case in cases() if case.device == "cpu" or torch.cuda.is_available()]
     header = ["Step", "Floor, µs", "apex, µs", "torch, µs", "Speed-up", "Target", "Scratch, kB"]
-    text = (
-        f"# Optimizer speed\n\n{conditions()}, {torch.get_num_threads()} CPU threads. fp32 unless named; shares of the"
-        " floor in brackets.\nWritten by `python -m benchmarks.optimizers`; [the method](../performance.md).\n\n"
-        f"{markdown_table(header, map(row_of, results))}\n![Speed relative to torch](optimizers.png)\n"
-    )
-    print(text)
-    output.mkdir(parents=True, exist_ok=True)
-    (output / "optimizers.md").write_text(text, encoding="utf-8")
+    note = f"fp32 unless named; shares of the floor in brackets; {torch.get_num_threads()} CPU threads."
+    table = markdown_table(header, map(row_of, results))
+    publish(output, "optimizers", "Optimizer speed", note, table, "![Speed relative to torch](optimizers.png)")
     plot(results, output / "optimizers.png")
 
 

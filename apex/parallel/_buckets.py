@@ -1,0 +1,110 @@
+"""Sums gradients over ranks, several to a message."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from apex._ops.multi_tensor import arithmetic
+from apex._ops.multi_tensor.operands import Operands
+
+_ALIGNMENT = 8  # elements, so that the kernels move 16 bytes at a time in any dtype
+
+
+class Bucket:
+    """The message for some parameters of one device and dtype: their gradients, then a count for each.
+
+    A count comes back as the number of ranks that had the gradient. Only a rank that lacks one reads the counts, so
+    in the usual step the host never waits for the device.
+    """
+
+    def __init__(self, params: Sequence[Tensor], in_fp32: bool) -> None:
+        self.params = params
+        dtype = torch.promote_types(params[0].dtype, torch.float32) if in_fp32 else params[0].dtype
+        self._message, self._slots = _flat_like(params, dtype, _ALIGNMENT, spare=len(params))
+        self._counts = self._message[-len(params) :]
+        self._work: Any = None
+
+    @torch.no_grad()
+    def send(self, factor: float) -> None:
+        """Starts summing factor * gradient, and leaves the gradients as they are."""
+        self._wait()
+        grads, slots = [], []
+        self._counts.fill_(1)
+        for index, (param, slot) in enumerate(zip(self.params, self._slots, strict=True)):
+            if (grad := param.grad) is None:
+                slot.zero_()
+                self._counts[index].zero_()
+            elif grad.is_sparse:
+                raise RuntimeError(
+                    f"apex.parallel: a parameter of shape {tuple(param.shape)} has a sparse gradient; pass sparse=False"
+                    " to its layer, or use torch.nn.parallel.DistributedDataParallel"
+                )
+            else:
+                grads.append(grad)
+                slots.append(slot)
+        self._scale(grads, slots, factor)
+        self._work = dist.all_reduce(self._message, async_op=True)
+
+    @torch.no_grad()
+    def receive(self, factor: float, as_views: bool = False) -> Tensor | None:
+        """Makes each gradient factor * sum. With `as_views` they lie in a new flat tensor, which is returned."""
+        self._wait()
+        params, slots, flat = self.params, self._slots, None
+        if any(param.grad is None for param in params):
+            used = [index for index, count in enumerate(self._counts.tolist()) if count]
+            params, slots = [params[index] for index in used], [slots[index] for index in used]
+        if as_views and params:
+            flat, views = _flat_like(params, params[0].dtype)
+            for param, view in zip(params, views, strict=True):
+                param.grad = view
+        self._scale(slots, [_grad_of(param) for param in params], factor)
+        return flat
+
+    def _wait(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            work.wait()
+
+    @staticmethod
+    def _scale(sources: list[Tensor], targets: list[Tensor], factor: float) -> None:
+        if sources:
+            operands = Operands([sources, targets], [1], lambda row, _: f"a gradient of shape {sources[row].shape}")
+            arithmetic.scale(operands, factor)
+
+
+def into_buckets(params: Iterable[Tensor], size: float, in_fp32: bool = False) -> list[Bucket]:
+    """Keeps the order, and closes each bucket once it has `size` elements."""
+    closed: list[list[Tensor]] = []
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], int]] = {}
+    for param in params:
+        kind = param.device, param.dtype
+        members, filled = filling.pop(kind, ([], 0))
+        members.append(param)
+        if filled + param.numel() >= size:
+            closed.append(members)
+        else:
+            filling[kind] = members, filled + param.numel()
+    return [Bucket(members, in_fp32) for members in (*closed, *(members for members, _ in filling.values()))]
+
+
+def _grad_of(param: Tensor) -> Tensor:
+    if (grad := param.grad) is None:
+        grad = param.grad = torch.empty_like(param)
+    return grad
+
+
+def _flat_like(
+    params: Sequence[Tensor], dtype: torch.dtype, alignment: int = 1, spare: int = 0
+) -> tuple[Tensor, list[Tensor]]:
+    """A flat tensor, and for each parameter a view of it with the layout of its gradient."""
+    lengths = [-(-param.numel() // alignment) * alignment for param in params]
+    flat = torch.zeros(sum(lengths) + spare, dtype=dtype, device=params[0].device)
+    views, start = [], 0
+    for param, length in zip(params, lengths, strict=True):
+        strides = param.stride() if param.is_contiguous() else torch.empty_like(param).stride()
+        views.append(flat.as_strided(param.shape, strides, start))
+        start += length
+    return flat, views

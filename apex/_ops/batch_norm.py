@@ -79,7 +79,7 @@ def _pooled_statistics(x: Tensor, settings: Settings) -> tuple[Tensor, Tensor, T
     if x.is_cuda:
         # One launch. The first argument gives only the dtype.
         mean, inv_std = torch.batch_norm_gather_stats_with_counts(
-            rows, means, (variances + eps).rsqrt_(), running_mean, running_var, momentum, eps, counts
+            means, means, (variances + eps).rsqrt_(), running_mean, running_var, momentum, eps, counts
         )
         return mean, inv_std, counts
     mean, unbiased, inv_std = passes.pool(means, variances, counts, eps)

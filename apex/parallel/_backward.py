@@ -73,7 +73,7 @@ class BackwardReducer:
         self._watched = watched
         self._buckets = into_buckets(reversed(params), self.options.message_size, self.options.in_fp32)
         for index, bucket in enumerate(self._buckets):
-            hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._on_gradient), index)
+            hook = functools.partial(_on_gradient, weakref.ref(self), index)
             for param in bucket.params:
                 was_trainable = param.requires_grad
                 self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
@@ -136,10 +136,10 @@ class BackwardReducer:
         self.flat_grads = [flat for flat in flats if flat is not None]
 
 
-def _call_if_alive(method: weakref.WeakMethod, *args: Any) -> None:
+def _on_gradient(reference: "weakref.ref[BackwardReducer]", index: int, param: Tensor) -> None:
     """The parameters must not keep a discarded wrapper reducing."""
-    if (alive := method()) is not None:
-        alive(*args)
+    if (reducer := reference()) is not None:
+        reducer._on_gradient(index, param)
 
 
 def _remove(hooks: list[Any]) -> None:

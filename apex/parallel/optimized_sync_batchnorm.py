@@ -82,7 +82,9 @@ class SyncBatchNorm(_BatchNorm):
             settings = batch_norm.Settings(mean, var, momentum, self.eps, group, self._averages_grads)
             y = batch_norm.synchronized(x, weight, bias, settings)
         else:
-            y = functional.batch_norm(x, mean, var, weight, bias, self.training or mean is None, momentum, self.eps)
+            few = x.flatten(4) if x.dim() > 5 else x  # cuDNN takes five dimensions at most
+            y = functional.batch_norm(few, mean, var, weight, bias, self.training or mean is None, momentum, self.eps)
+            y = y if few is x else y.reshape(x.shape)
 
         if batches is not None:
             batches.add_(1)

@@ -253,6 +253,7 @@ def test_groups_need_torch_distributed():
 def test_group_batch_norm_follows_autocast(device):
     layer = GroupBatchNorm2d(3, 1).to(device)
     with torch.autocast(device.type, torch.bfloat16):
-        assert layer(torch.randn(2, 3, 4, 4, device=device)).dtype == torch.bfloat16
+        for form in (layer, torch.compile(layer, fullgraph=True, backend="eager")):
+            assert form(torch.randn(2, 3, 4, 4, device=device)).dtype == torch.bfloat16
     with pytest.raises(ValueError, match=r"\[N, C, H, W\]"):
         layer(torch.ones(2, 3))

@@ -32,6 +32,6 @@ class GroupBatchNorm2d(_BlockBatchNorm):
             raise ValueError(f"GroupBatchNorm2d: the input has shape {tuple(input.shape)}; pass [N, C, H, W]")
         kind = input.device.type
         is_eligible = input.is_floating_point() and input.dtype != torch.float64
-        if is_eligible and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if is_eligible and kind != "meta" and torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
         return super().forward(input)

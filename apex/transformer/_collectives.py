@@ -1,0 +1,95 @@
+"""Collectives over the tensor-parallel group, without autograd. None writes to its argument.
+
+A `start_` function returns at once; calling its result waits, and gives the tensor.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from apex.transformer import parallel_state
+
+Pending = Callable[[], Tensor]
+
+
+def _pending(work: "dist.Work | None", result: Tensor) -> Pending:
+    def finish() -> Tensor:
+        if work is not None:
+            work.wait()
+        return result
+
+    return finish
+
+
+def _shard_length(tensor: Tensor, dim: int) -> int:
+    size = parallel_state.get_tensor_model_parallel_world_size()
+    if tensor.shape[dim] % size:
+        raise AssertionError(
+            f"dimension {dim} of a tensor of shape {list(tensor.shape)} has {tensor.shape[dim]} elements, which do not"
+            f" divide among {size} tensor-parallel ranks; pad it to a multiple of {size}"
+        )
+    return tensor.shape[dim] // size
+
+
+def _newest(name: str, older_name: str) -> Callable[..., "dist.Work"]:
+    """Later torches warn about the names that 2.10 has."""
+    return getattr(dist, name, None) or getattr(dist, older_name)
+
+
+def start_sum_in_place(scratch: Tensor) -> Pending:
+    """The one exception: the sum overwrites a contiguous tensor that the caller owns."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    return _pending(dist.all_reduce(scratch, group=group, async_op=True), scratch)
+
+
+def start_gather_rows(shard: Tensor) -> Pending:
+    group = parallel_state.get_tensor_model_parallel_group()
+    whole = shard.new_empty(group.size() * shard.shape[0], *shard.shape[1:])
+    gather = _newest("all_gather_single", "all_gather_into_tensor")
+    return _pending(gather(whole, shard.contiguous(), group=group, async_op=True), whole)
+
+
+def start_sum_and_keep_rows(whole: Tensor) -> Pending:
+    group = parallel_state.get_tensor_model_parallel_group()
+    shard = whole.new_empty(_shard_length(whole, 0), *whole.shape[1:])
+    reduce_scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
+    return _pending(reduce_scatter(shard, whole.contiguous(), group=group, async_op=True), shard)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    return start_sum_in_place(tensor.clone(memory_format=torch.contiguous_format))()
+
+
+def sum_and_keep_rows(whole: Tensor) -> Tensor:
+    return start_sum_and_keep_rows(whole)()
+
+
+def gather_rows(shard: Tensor) -> Tensor:
+    return start_gather_rows(shard)()
+
+
+def stack_ranks(tensor: Tensor) -> Tensor:
+    """Every rank's tensor, along a new first dimension."""
+    alone = parallel_state.get_tensor_model_parallel_world_size() == 1
+    return tensor[None] if alone else gather_rows(tensor[None])
+
+
+def gather_columns(shard: Tensor) -> Tensor:
+    return torch.cat(stack_ranks(shard).unbind(), dim=-1)
+
+
+def _keep(whole: Tensor, dim: int) -> Tensor:
+    length = _shard_length(whole, dim)
+    shard = whole.narrow(dim, parallel_state.get_tensor_model_parallel_rank() * length, length)
+    # A view would keep the whole tensor alive.
+    return shard.clone(memory_format=torch.contiguous_format)
+
+
+def keep_rows(whole: Tensor) -> Tensor:
+    return _keep(whole, 0)
+
+
+def keep_columns(whole: Tensor) -> Tensor:
+    return _keep(whole, -1)

@@ -39,8 +39,10 @@ def switch_on(device_types: Iterable[str], dtype: torch.dtype) -> None:
     switch.undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
     torch.set_autocast_cache_enabled(False)
     # CUDA autocast refuses this function outright, and old GANs all call it.
-    switch.undo.callback(setattr, F, "binary_cross_entropy", F.binary_cross_entropy)
-    F.binary_cross_entropy = casting(F.binary_cross_entropy, lambda _: torch.float32, keep_casts=False)
+    original = F.binary_cross_entropy
+    switch.undo.callback(setattr, F, "binary_cross_entropy", original)
+    F.binary_cross_entropy = casting(original, lambda _: torch.float32, keep_casts=False)
+    vars(F.binary_cross_entropy)["__prepare_scriptable__"] = lambda: original  # TorchScript cannot compile a wrapper
 
 
 def switch_off() -> None:
@@ -101,7 +103,7 @@ def _is_eligible(value: Any) -> bool:
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Replaces each leaf for which `function` gives something but None.
 
-    Containers keep their types, and one in which nothing changes is returned itself.
+    Containers keep their types, unless a mapping cannot be copied. One in which nothing changes is returned itself.
     """
     result = _replacement(function, value)
     return value if result is None else result
@@ -113,9 +115,9 @@ def _replacement(function: Callable[[Any], Any], value: Any) -> Any:
         changed = {key: new for key, old in value.items() if (new := _replacement(function, old)) is not None}
         if not changed:
             return None
-        if type(value) is dict or not isinstance(value, MutableMapping):
+        if type(value) is dict or not _copies_its_items(value):
             return {**value, **changed}
-        result = copy.copy(value)
+        result: Any = copy.copy(value)
         for key, new in changed.items():  # the outputs of transformers' models refuse `update`
             result[key] = new
         return result
@@ -126,3 +128,8 @@ def _replacement(function: Callable[[Any], Any], value: Any) -> Any:
         items = [old if new is None else new for new, old in zip(items, value, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return function(value)
+
+
+def _copies_its_items(mapping: Mapping[Any, Any]) -> bool:
+    """The default copy of a class that wraps a dict shares that dict, so a cast would overwrite the caller's data."""
+    return isinstance(mapping, dict) or (isinstance(mapping, MutableMapping) and hasattr(mapping, "__copy__"))

@@ -18,14 +18,16 @@ class MasterWeights:
 
     def _make_masters(self) -> None:
         """Gives a master to each trainable 16-bit parameter that lacks one."""
-        made: dict[Tensor, Tensor] = {}
+        master_of: dict[Tensor, Tensor] = {}
         for group in self.optimizer.param_groups:
             params = group["params"]  # changed in place: some optimizers keep a second reference to it
             for index, param in enumerate(params):
                 if param.dtype in HALF_DTYPES and param.requires_grad:
-                    if param not in made:
-                        made[param] = self._master_for(param)
-                    params[index] = made[param]
+                    # A program that rebuilds its groups puts back parameters that have one already.
+                    master_of = master_of or {model: master for master, model in self._model_of.items()}
+                    if param not in master_of:
+                        master_of[param] = self._master_for(param)
+                    params[index] = master_of[param]
 
     def _master_for(self, param: Tensor) -> Tensor:
         with torch.inference_mode(False):

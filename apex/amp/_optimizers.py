@@ -129,7 +129,7 @@ def _add_param_group(stash: Stash, original: Method, param_group: dict[str, Any]
     stash.prepare_masters()
     original(param_group)
     # torch's own check sees only the masters.
-    if not set(stash._model_of.values()).isdisjoint(stash.optimizer.param_groups[-1]["params"]):
+    if not set(stash.all_fp16_params).isdisjoint(stash.optimizer.param_groups[-1]["params"]):
         stash.optimizer.param_groups.pop()
         raise ValueError("amp: some parameters appear in more than one parameter group; leave them out of the new one")
     stash.prepare_masters()

@@ -70,6 +70,16 @@ def test_binary_cross_entropy_runs_in_fp32(device):
     assert (loss.dtype, loss.item()) == (F32, pytest.approx(0.693147))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_binary_cross_entropy_can_still_be_scripted():
+    class Loss(nn.BCELoss):  # TorchScript remembers the classes that it has compiled
+        pass
+
+    initialize(network("cpu"))
+    with amp.disable_casts():
+        assert torch.jit.script(Loss())(torch.full((2,), 0.5), torch.ones(2)).item() == pytest.approx(0.693147)
+
+
 def dtypes_of(first, *, others):
     return [tensor.dtype for tensor in (first, *others)]
 

@@ -1,6 +1,7 @@
 """`initialize`: its levels, what it does to models, and what it refuses."""
 
 import collections
+import collections.abc
 import copy
 import gc
 import inspect
@@ -154,6 +155,34 @@ def test_casts_reach_into_containers():
     assert result["pair"].values[0].dtype == F32
     assert result["names"] is names
     assert list(inspect.signature(model.forward).parameters) == ["first", "second"]
+
+
+class Batch(collections.abc.MutableMapping):
+    def __init__(self, items):
+        self._items = items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __setitem__(self, key, value):
+        self._items[key] = value
+
+    def __delitem__(self, key):
+        del self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict, collections.ChainMap, Batch])
+def test_casts_leave_the_callers_mapping_alone(kind):
+    model, given = initialize(Spy(), opt_level="O2"), kind({"x": torch.ones(1)})
+    model(given, second=None)
+    assert (given["x"].dtype, model.seen[0]["x"].dtype) == (F32, F16)
+    assert type(model.seen[0]) is (dict if kind is Batch else kind)
 
 
 def test_state_dicts_are_fp32_under_the_same_keys():

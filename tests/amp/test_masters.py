@@ -86,6 +86,21 @@ def test_late_parameters_get_masters(late):
     assert [param.dtype for param in amp.master_params(optimizer)] == [torch.float32] * 2
 
 
+@pytest.mark.parametrize("name", ["FusedSGD", "Adam"])
+@pytest.mark.parametrize("way", ["assigned", "added"])
+def test_parameters_put_back_in_the_groups_keep_their_masters(device, name, way):
+    (model, optimizer), unbroken = prepared(device, "O2", name), prepared(device, "O2", name)
+    train(model, optimizer, range(2))
+    if way == "assigned":
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+    else:
+        optimizer.add_param_group(optimizer.param_groups.pop() | {"params": list(model.parameters())})
+    train(model, optimizer, range(2, 4))
+    train(*unbroken, range(4))
+    assert_equal(list(amp.master_params(optimizer)), list(amp.master_params(unbroken[1])))
+    assert_equal(model.state_dict(), unbroken[0].state_dict())
+
+
 def test_weights_loaded_in_mid_run_reach_the_masters(device):
     model, optimizer = dot(device, "O2")
     optimizer.zero_grad()

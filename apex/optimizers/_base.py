@@ -15,7 +15,7 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._ops.multi_tensor.table import Scalar, owns_memory
+from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step
 from apex.optimizers import _groups, _scaling, _state
 from apex.optimizers._checkpoints import CheckpointedOptimizer
@@ -210,9 +210,7 @@ class FusedOptimizer(CheckpointedOptimizer):
         if not params:
             return None
         self._check_settings(f"{name}, group {number}", group, at_step=True)
-        grads = [param.grad for param in params]
-        if models := self._model_params:
-            grads = [models.get(p, p).grad if grad is None else grad for p, grad in zip(params, grads, strict=True)]
+        grads = self._gradients_of(params)
         present = [grad for grad in grads if grad is not None]
         if not present:
             return None
@@ -220,12 +218,6 @@ class FusedOptimizer(CheckpointedOptimizer):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
         if self.capturable and not _state.is_capturing(params[0]):
             _groups.keep_rate_on_device(group)  # a number may have been assigned, or the parameters moved
-
-        if self.bf16_mode != "nearest" and not all(map(owns_memory, set(map(type, params)))):
-            raise RuntimeError(
-                f"{name}: group {number} has tensor subclasses, such as DTensor, which bf16_mode={self.bf16_mode!r}"
-                " cannot round; use master_weights=True"
-            )
 
         keys = self._moment_keys(group)
         is_stateless = not (keys or self.master_weights or self.bf16_mode == "remainder")
@@ -244,7 +236,19 @@ class FusedOptimizer(CheckpointedOptimizer):
         columns: list[list[Tensor] | None] = [present, *self._weight_columns(params, states)]
         columns += moments or [None]
         written = range(0 if store_grad else 1, len(columns))
-        return Job(group, states, Operands(columns, written, describe, self.bf16_mode == "remainder"))
+        operands = Operands(columns, written, describe, self.bf16_mode == "remainder")
+        if self.bf16_mode != "nearest" and operands.has_wrappers:
+            raise RuntimeError(
+                f"{name}: group {number} has tensor subclasses, or DTensors placed unlike their gradients, which"
+                f" bf16_mode={self.bf16_mode!r} cannot round; use master_weights=True"
+            )
+        return Job(group, states, operands)
+
+    def _gradients_of(self, params: list[Tensor]) -> list[Tensor | None]:
+        grads = [param.grad for param in params]
+        if models := self._model_params:
+            return [models.get(p, p).grad if grad is None else grad for p, grad in zip(params, grads, strict=True)]
+        return grads
 
     def _weight_columns(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
         """The tensors that the rule updates, and their companions. A tensor that needs none is its own."""

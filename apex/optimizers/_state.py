@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.multi_tensor import shards
+
 State = dict[str, Any]
 
 MASTER = "master_param"
@@ -32,6 +34,8 @@ def check_not_capturing(owner: str, param: Tensor) -> None:
 def placed(saved: Tensor, param: Tensor, least_dtype: torch.dtype | None = None) -> Tensor:
     """A checkpoint's tensor on the parameter's device and in its layout, never narrowed."""
     dtype = saved.dtype if least_dtype is None else torch.promote_types(saved.dtype, least_dtype)
+    if type(param) is shards.dtensor_type() and type(saved) is Tensor and saved.shape == param.shape and saved.dim():
+        return torch.empty_like(param, dtype=dtype).copy_(shards.placed_like(saved.detach(), param))
     if saved.shape == param.shape and saved.stride() != param.stride() and type(saved) is Tensor:
         return torch.empty_like(param, dtype=dtype).copy_(saved.detach())
     return saved.detach().to(param.device, dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apex import _native
 from apex._ops.multi_tensor import layout
+from apex._ops.multi_tensor.shards import Shards
 from apex._ops.multi_tensor.table import COMPANION, Columns, Pass, Scalar, Table, owns_memory
 
 _FLOATS = (*_native.KERNEL_DTYPES, torch.float64)
@@ -79,7 +80,8 @@ class Operands:
     """Equally long lists of tensors, valid until one of them is moved or resized.
 
     `written` names the columns that any pass may write. `describe(row, column)` names a tensor in an error.
-    With `has_remainders`, the companion column may hold int16 tensors.
+    With `has_remainders`, the companion column may hold int16 tensors. Passes run on the local shards of DTensors,
+    which `columns` then holds; their norms and flags are those of the whole tensors, and so are collective.
     """
 
     def __init__(
@@ -93,9 +95,12 @@ class Operands:
         assert first
         self.columns, self.count, self.describe = columns, len(first), describe
         self._written, self._has_remainders = written, has_remainders
-        stretches: list[tuple[int, Table | None]] = [(self.count, None)]
-        if isinstance(first[0], Tensor) and _native.serves(device := first[0].device):
-            stretches = Table.of_ordinary_rows(columns, self.count, device, has_remainders)
+        self._given, self._shards = columns, None
+        device, stretches = self._pack()
+        # Lists of plain tensors, packed whole, never pay for the search.
+        if stretches[0][1] is None and (shards := Shards.of(columns)):
+            self.columns, self._shards = shards.columns, shards
+            device, stretches = self._pack()
         self._runs: list[_Run] = []
         start = 0
         for length, table in stretches:
@@ -107,6 +112,12 @@ class Operands:
     @property
     def devices(self) -> set[torch.device]:
         return {run.device for run in self._runs}
+
+    @property
+    def has_wrappers(self) -> bool:
+        """Whether a tensor subclass is left that only the portable form can take."""
+        rows = (self._row(at) for run in self._runs if not run.native for at in range(run.start, run.stop))
+        return not all(tensor is None or owns_memory(type(tensor)) for row in rows for tensor in row)
 
     def run(
         self,
@@ -143,8 +154,25 @@ class Operands:
             # Autograd saves parameters and outputs, never optimizer state.
             if column <= COMPANION and (tensors := self.columns[column]) is not None:
                 torch.autograd.graph.increment_version(tensors)
-        norms = [part.to(self.device) for part in parts if part is not None]
-        return norms[0] if len(norms) == 1 else torch.cat(norms, dim=1) if norms else _NO_NORMS
+                if self._shards:
+                    torch.autograd.graph.increment_version(self._given[column] or ())
+        found = [part.to(self.device) for part in parts if part is not None]
+        norms = found[0] if len(found) == 1 else torch.cat(found, dim=1) if found else _NO_NORMS
+        if self._shards and found:
+            self._shards.join_norms(norms, maximum=kernel.number == Pass.MAX_NORM)
+            if nonfinite is not None:
+                nonfinite.masked_fill_(~norms.isfinite().all().to(nonfinite.device), 1)
+        elif self._shards and nonfinite is not None:
+            self._shards.join_flag(nonfinite)
+        return norms
+
+    def _pack(self) -> tuple[torch.device, list[tuple[int, Table | None]]]:
+        """The first tensor's device, and the stretches of rows with the tables of those that are ordinary there."""
+        first = self.columns[0]
+        assert first
+        if isinstance(first[0], Tensor) and _native.serves(device := first[0].device):
+            return device, Table.of_ordinary_rows(self.columns, self.count, device, self._has_remainders)
+        return _NO_NORMS.device, [(self.count, None)]
 
     def _localize(self, scalar: Tensor, run: _Run) -> Scalar:
         if scalar.numel() == 1:

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import arithmetic
+from apex._ops.multi_tensor import arithmetic, shards
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._ops.multi_tensor.table import owns_memory
 
 
 @outside_graphs
@@ -16,15 +15,18 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients in place so that their joint norm is at most `max_norm`, and returns the norm before.
 
-    The 2-norm of real tensors is fused, and at least fp32. Everything else is torch's function.
+    The 2-norm of real tensors is fused, and at least fp32. That of DTensors spans their shards, and like torch's is a
+    DTensor if they share a mesh. Everything else is torch's function.
     """
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [grad for param in params if (grad := param.grad) is not None]
     if not grads:
         return torch.tensor(0.0)
-    if float(norm_type) != 2 or not all(map(owns_memory, set(map(type, grads)))) or any(map(Tensor.is_complex, grads)):
+    operands = None
+    if float(norm_type) == 2 and not any(map(Tensor.is_complex, grads)):
+        operands = Operands([grads], [0], lambda row, _: f"clip_grad_norm_: gradient {row}")
+    if operands is None or operands.has_wrappers:
         return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
-    operands = Operands([grads], [0], lambda row, _: f"clip_grad_norm_: gradient {row}")
     norm = arithmetic.total_norm([arithmetic.norms(operands)])
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
@@ -32,4 +34,7 @@ def clip_grad_norm_(
             " clipped; pass error_if_nonfinite=False to scale them by it anyway"
         )
     arithmetic.scale(operands, arithmetic.shrink_factor(norm, max_norm))
+    if type(grads[0]) is shards.dtensor_type():
+        mesh, *others = {getattr(grad, "device_mesh", None) for grad in grads}
+        return norm if others else shards.replicated(norm, mesh)
     return norm

@@ -11,6 +11,8 @@ from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
 from apex.contrib.optimizers._ranks import Ranks, dense_strides
 
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
 # Kernels move whole packs only from addresses that are a multiple of this many elements.
 _ALIGNMENT = 8
 # Shorter spans go unaligned: they are too short for packs, and padding them would cost over 1% of their memory.
@@ -21,6 +23,12 @@ class Dtypes(NamedTuple):
     state: torch.dtype
     grad_sync: torch.dtype
     param_sync: torch.dtype
+
+    def checked(self, owner: str) -> "Dtypes":
+        for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), self, strict=True):
+            if dtype not in FLOATS:
+                raise RuntimeError(f"{owner}: {name} is {dtype!r}; use float32, float16, bfloat16 or float64")
+        return self
 
 
 class Member(NamedTuple):

@@ -94,6 +94,7 @@ class Gradients:
         self.bucket.thawed.clear()
         if self._buffer is not None:
             self._buffer.zero_()
+        self.mark_sent()
 
     def _drop_local(self) -> None:
         self._held = {}

@@ -24,7 +24,7 @@ class Ranks:
         if any(given is not None and dist.get_rank(given) < 0 for given in (group, sharding, replicating)):
             raise RuntimeError(f"{owner}: rank {dist.get_rank()} was given a group that it is not in; pass its own")
         self.owner = owner
-        self.group = dist.group.WORLD if group is None else group
+        self.group: Any = dist.group.WORLD if group is None else group
         self.sharding = self.group if sharding is None else sharding
         self.replicating = replicating
         self.size, self.shards = dist.get_world_size(self.group), dist.get_world_size(self.sharding)
@@ -79,6 +79,8 @@ class Ranks:
         return collective(whole, self.own_part(whole), group=self.sharding, async_op=True)
 
     def gathered(self, shard: Tensor) -> Tensor:
+        if self.shards == 1:
+            return shard
         whole = shard.new_empty(len(shard) * self.shards)
         self.own_part(whole).copy_(shard)
         wait(self.start_all_gather(whole))

@@ -57,6 +57,7 @@ class Reducer:
         self._summing: list[tuple[Gradients, Tensor, Any]] = []
         self._watched_task = -1
         self._borrowed: list[tuple[Tensor, int]] = []
+        self._streams: set[Any] = set()  # those that backward has made gradients on
 
     def extend(self, buckets: Iterable[Gradients]) -> None:
         for gradients in buckets:
@@ -79,8 +80,13 @@ class Reducer:
             param.grad = None
         if self._overlaps and not self.postpones:
             self._watch_backward()
+            if param.is_cuda:
+                self._streams.add(torch.cuda.current_stream(param.device))
             unsent = self._open_round()
-            unsent.get(gradients, set()).discard(slot)
+            if slot in unsent.get(gradients, ()):
+                unsent[gradients].remove(slot)
+            else:  # reentrant checkpoints share the weight, and on some rank its bucket may have left
+                self.owes_round = True
             while unsent and not unsent[first := next(iter(unsent))]:
                 self._send(first)
 
@@ -157,13 +163,14 @@ class Reducer:
         if self._round is None:
             trained = {gradients: gradients.bucket.select().slots for gradients in self.buckets}
             self._round = {gradients: set(slots) for gradients, slots in trained.items() if slots}
+            self.owes_round = False
         return self._round
 
     def _close_round(self, factor: Scalar = 1.0) -> None:
         for gradients in list(self._open_round()):
             self._send(gradients, factor)
         self._drain()
-        self._round, self.owes_round = None, False
+        self._round, self._streams = None, set()
         self.revision += 1
 
     @torch.no_grad()
@@ -171,7 +178,13 @@ class Reducer:
         del self._open_round()[gradients]
         if len(self._scattering) >= self._pipeline_size:
             self._finish_oldest()
+        sender: Any = torch.cuda.current_stream(gradients.bucket.device) if self._streams else None
+        others = self._streams - {sender}
+        for stream in others:
+            sender.wait_stream(stream)
         packed = gradients.pack(factor * self._factor)
+        for stream in others:  # lest they reuse the gradients' memory too soon
+            stream.wait_stream(sender)
         self._scattering.append((gradients, *self._ranks.start_reduce_scatter(packed)))
 
     def _finish_oldest(self) -> None:

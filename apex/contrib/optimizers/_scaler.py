@@ -29,9 +29,10 @@ class Scaler:
         """Looks past the `__getattr__` and properties of optimizer wrappers."""
         while frame is not None and frame.f_code.co_name in ("__getattr__", "_step_supports_amp_scaling"):
             frame = frame.f_back
-        if frame is None or frame.f_code is not torch.amp.GradScaler.step.__code__:
+        names = frame.f_locals if frame is not None and frame.f_code.co_name == "step" else {}
+        if not (isinstance(names.get("self"), torch.amp.GradScaler) and "optimizer" in names):
             return None
-        return cls(frame.f_locals["self"], frame.f_locals["optimizer"])
+        return cls.given(names["self"], names["optimizer"])
 
     @property
     def is_ready(self) -> bool:

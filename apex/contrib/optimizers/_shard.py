@@ -9,7 +9,7 @@ from torch import Tensor
 from apex._ops.multi_tensor import rounding
 from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
-from apex.contrib.optimizers._buckets import Batch, Selection, copy, norms
+from apex.contrib.optimizers._buckets import Batch, Dtypes, Selection, copy, norms
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import wait
 from apex.optimizers._state import HALF_DTYPES, REMAINDER, check_not_capturing
@@ -32,9 +32,21 @@ class Storage(NamedTuple):
     remainders: bool = False
     scaled: bool = False
 
+    def check(self, owner: str, dtypes: Dtypes) -> None:
+        if self.remainders and (self.masters or (dtypes.state, dtypes.param_sync) != (torch.float32, torch.bfloat16)):
+            raise RuntimeError(
+                f"{owner}: store_param_remainders came with store_params={self.masters}, dtype={dtypes.state} and"
+                f" param_sync_dtype={dtypes.param_sync}; it needs False, torch.float32 and torch.bfloat16"
+            )
+        if self.scaled and not (self.masters and dtypes.state in HALF_DTYPES):
+            raise RuntimeError(
+                f"{owner}: with_scaled_states came with store_params={self.masters} and dtype={dtypes.state};"
+                " it needs True and a 16-bit dtype"
+            )
+
 
 class Shard:
-    """A parameter that a master would only repeat is its own master, which saves a quarter of the memory."""
+    """A parameter that a master would only repeat is its own master, which saves a third of the state."""
 
     def __init__(self, gradients: Gradients, storage: Storage) -> None:
         self.gradients, self.bucket = gradients, gradients.bucket

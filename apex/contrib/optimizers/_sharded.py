@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar, owns_memory
 from apex.contrib.optimizers import _buckets
-from apex.contrib.optimizers._buckets import Batch, Bucket, Dtypes, Member, Selection
+from apex.contrib.optimizers._buckets import FLOATS, Batch, Bucket, Dtypes, Member, Selection
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import Ranks
 from apex.contrib.optimizers._reducer import Reducer, on_gradient
@@ -22,8 +22,6 @@ from apex.contrib.optimizers._shard import Shard, Storage
 from apex.optimizers import _groups
 from apex.optimizers._base import Params
 from apex.optimizers._groups import Group
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 Trained = list[tuple[Shard, Selection]]
 

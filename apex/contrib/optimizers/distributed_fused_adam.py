@@ -19,7 +19,7 @@ from apex.contrib.optimizers._buckets import Batch, Bucket, Dtypes, Piece
 from apex.contrib.optimizers._ranks import Ranks
 from apex.contrib.optimizers._scaler import Scaler
 from apex.contrib.optimizers._shard import Shard, Storage
-from apex.contrib.optimizers._sharded import FLOATS, ShardedOptimizer
+from apex.contrib.optimizers._sharded import ShardedOptimizer
 from apex.optimizers import _groups, _state
 from apex.optimizers._base import Params, refuse_amsgrad
 
@@ -40,6 +40,8 @@ class DistributedFusedAdam(ShardedOptimizer):
     ParameterBucket = Bucket
     #: Tells NeMo's GradScaler to call `unscale_grads`.
     _custom_amp_unscale_grads = True
+    #: What the next step multiplies the gradients by.
+    _factor: Scalar
 
     def __init__(
         self,
@@ -72,9 +74,9 @@ class DistributedFusedAdam(ShardedOptimizer):
         capturable: bool = False,
     ) -> None:
         refuse_amsgrad(_NAME, amsgrad)
-        dtypes = _checked_dtypes(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype)
+        dtypes = Dtypes(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype).checked(_NAME)
         storage = Storage(store_params, store_param_remainders, with_scaled_states)
-        _check_storage(storage, dtypes)
+        storage.check(_NAME, dtypes)
         for name, value in (("bucket_cap_mb", bucket_cap_mb), ("pipeline_size", pipeline_size)):
             if not (isinstance(value, numbers.Real) and float(value) > 0):
                 raise ValueError(f"{_NAME}: {name} is {value!r}; give a positive number")
@@ -267,7 +269,7 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     @torch.no_grad()
     def _init(self, params: Tensors, given: Sequence[torch.dtype | None], bucket_bytes: float) -> None:
-        dtypes = _checked_dtypes(*(own or usual for own, usual in zip(given, self._dtypes, strict=True)))
+        dtypes = Dtypes(*(own or usual for own, usual in zip(given, self._dtypes, strict=True))).checked(_NAME)
         members = [self._member_of(param) for param in _listed(params)]
         self._place(members, dtypes, bucket_bytes)
         wanted = {self._reducer.place_of(member.param)[0] for member in members if member.param.requires_grad}
@@ -282,7 +284,7 @@ class DistributedFusedAdam(ShardedOptimizer):
                 group["lr"] = _groups.on_device(group["lr"], (), torch.float32, self.device)
 
     def _reset_factor(self) -> None:
-        self._factor: Scalar = 1.0
+        self._factor = 1.0
         self._skip: Tensor | None = None
         self._is_unscaled = False
         self._norms: dict[str, Tensor] = {}
@@ -328,6 +330,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._sync(may_borrow=True)
         if scaler is not None:
             self._follow(scaler)
+        elif (scale := getattr(self, "grad_scale", None)) is not None and not self._is_unscaled:
+            self._unscale(1 / scale)
         if self.contiguous_param_buffer:
             self.init_param_buffer()
         trained = self._prepared()
@@ -358,7 +362,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         """Takes the state out of what torch loads."""
         held["entries"] = _adam_checkpoints.checked_entries(_NAME, saved, self.param_groups, self.defaults)
         held["count"] = int(saved["state"]["step"])
-        groups = [self.defaults | group for group in saved["param_groups"]]
+        defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # torch's own
+        groups = [defaults | group for group in saved["param_groups"]]
         return {"state": {}, "param_groups": [group | {"lr": float(group["lr"])} for group in groups]}
 
     def _install(self, entries: _adam_checkpoints.Entries, count: int) -> None:
@@ -370,26 +375,6 @@ class DistributedFusedAdam(ShardedOptimizer):
 
 def _listed(tensors: Tensors) -> Iterable[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _checked_dtypes(*dtypes: torch.dtype) -> Dtypes:
-    for name, dtype in zip(("dtype", "grad_sync_dtype", "param_sync_dtype"), dtypes, strict=True):
-        if dtype not in FLOATS:
-            raise RuntimeError(f"{_NAME}: {name} is {dtype!r}; use float32, float16, bfloat16 or float64")
-    return Dtypes(*dtypes)
-
-
-def _check_storage(storage: Storage, dtypes: Dtypes) -> None:
-    if storage.remainders and (storage.masters or (dtypes.state, dtypes.param_sync) != (torch.float32, torch.bfloat16)):
-        raise RuntimeError(
-            f"{_NAME}: store_param_remainders came with store_params={storage.masters}, dtype={dtypes.state} and"
-            f" param_sync_dtype={dtypes.param_sync}; it needs False, torch.float32 and torch.bfloat16"
-        )
-    if storage.scaled and not (storage.masters and dtypes.state in _state.HALF_DTYPES):
-        raise RuntimeError(
-            f"{_NAME}: with_scaled_states came with store_params={storage.masters} and dtype={dtypes.state};"
-            " it needs True and a 16-bit dtype"
-        )
 
 
 @torch.no_grad()

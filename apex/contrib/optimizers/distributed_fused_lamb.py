@@ -191,8 +191,10 @@ class DistributedFusedLAMB(ShardedOptimizer):
         return float(limit)
 
     def _loss_scale(self, scaler: Scaler | None) -> Scalar:
-        scale = scaler.scale if self._scale is None and scaler is not None else self._scale
-        return 1.0 if scale is None else _groups.on_device(scale.detach(), (), torch.float32, self.device)
+        scale = self._scale
+        if scale is None:
+            scale = getattr(self, "grad_scale", None) if scaler is None else scaler.scale
+        return 1.0 if scale is None else _groups.on_device(scale, (), torch.float32, self.device)
 
     def _reduce(self, scale: Scalar, may_borrow: bool = False) -> Tensor:
         limit = self._checked_limit()

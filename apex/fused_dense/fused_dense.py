@@ -1,0 +1,136 @@
+"""Dense layers whose bias and GELU are fused.
+
+torch.jit and torch.func cannot see through a Function, so each `apply` takes torch's operators unless a kernel runs.
+torch.compile can, and goes straight to `forward`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex._ops import dense
+from apex._ops.dense import GELU, Layer
+
+_Gradients = tuple[Tensor | None, ...]
+
+
+class FusedDenseFunc(torch.autograd.Function):
+    """``apply(input, weight, bias)`` is ``input @ weight.T + bias``."""
+
+    @classmethod
+    def apply(cls, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        layers = [Layer(weight, bias)]
+        if dense.takes_kernels(input, layers):
+            return super().apply(input, weight, bias)
+        return dense.portable(input, layers)
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return dense.forward(ctx, input, [Layer(weight, bias)])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
+        return dense.backward(ctx, grad_output, ctx.needs_input_grad)
+
+
+class DenseNoBiasFunc(torch.autograd.Function):
+    """``apply(input, weight)`` is ``input @ weight.T``, which leaves nothing to fuse."""
+
+    @classmethod
+    def apply(cls, input: Tensor, weight: Tensor) -> Tensor:
+        return dense.portable(input, [Layer(weight, None)])
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
+        return dense.forward(ctx, input, [Layer(weight, None)])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
+        return dense.backward(ctx, grad_output, (*ctx.needs_input_grad, False))[:2]
+
+
+class FusedDenseGeluDenseFunc(torch.autograd.Function):
+    """``apply(input, weight1, bias1, weight2, bias2)`` is two dense layers with the tanh form of GELU between."""
+
+    @classmethod
+    def apply(
+        cls, input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
+    ) -> Tensor:
+        layers = [Layer(weight1, bias1, GELU), Layer(weight2, bias2)]
+        if dense.takes_kernels(input, layers):
+            return super().apply(input, weight1, bias1, weight2, bias2)
+        return dense.portable(input, layers)
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
+    ) -> Tensor:
+        return dense.forward(ctx, input, [Layer(weight1, bias1, GELU), Layer(weight2, bias2)])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
+        return dense.backward(ctx, grad_output, ctx.needs_input_grad)
+
+
+def _add_layer(module: nn.Module, suffix: str, in_features: int, out_features: int, bias: bool) -> None:
+    module.register_parameter(f"weight{suffix}", nn.Parameter(torch.empty(out_features, in_features)))
+    module.register_parameter(f"bias{suffix}", nn.Parameter(torch.empty(out_features)) if bias else None)
+
+
+def _reset_like_linear(weight: Tensor, bias: Tensor | None) -> None:
+    bound = weight.shape[1] ** -0.5 if weight.shape[1] else 0.0
+    nn.init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        nn.init.uniform_(bias, -bound, bound)
+
+
+class FusedDense(nn.Module):
+    """``nn.Linear``, with a kernel for the bias's gradient."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        _add_layer(self, "", in_features, out_features, bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset_like_linear(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return FusedDenseFunc.apply(*dense.cast_for_autocast(input, self.weight, self.bias))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+class FusedDenseGeluDense(nn.Module):
+    """``nn.Linear``, ``nn.GELU(approximate="tanh")`` and ``nn.Linear``."""
+
+    weight1: nn.Parameter
+    bias1: nn.Parameter | None
+    weight2: nn.Parameter
+    bias2: nn.Parameter | None
+
+    def __init__(self, in_features: int, intermediate_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.intermediate_features = intermediate_features
+        _add_layer(self, "1", in_features, intermediate_features, bias)
+        _add_layer(self, "2", intermediate_features, out_features, bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset_like_linear(self.weight1, self.bias1)
+        _reset_like_linear(self.weight2, self.bias2)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return FusedDenseGeluDenseFunc.apply(
+            *dense.cast_for_autocast(input, self.weight1, self.bias1, self.weight2, self.bias2)
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.intermediate_features}, {self.out_features}, bias={self.bias1 is not None}"

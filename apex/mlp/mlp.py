@@ -1,0 +1,96 @@
+"""A multi-layer perceptron whose biases and activations are fused."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex._ops import dense
+
+_ACTIVATIONS = {"none": dense.NONE, "relu": dense.RELU, "sigmoid": dense.SIGMOID}
+
+
+def _layers(bias: int, activation: int, parameters: Sequence[Tensor]) -> list[dense.Layer]:
+    if activation not in (dense.NONE, dense.RELU, dense.SIGMOID):
+        raise RuntimeError(f"the MLP's activation is {activation!r}; use 0 (none), 1 (relu) or 2 (sigmoid)")
+    if not parameters or (bias and len(parameters) % 2):
+        expected = "the weights and then as many biases" if bias else "at least one weight"
+        raise RuntimeError(f"after its input the MLP takes {expected}, not {len(parameters)} tensors")
+    count = len(parameters) // 2 if bias else len(parameters)
+    return [dense.Layer(parameters[i], parameters[count + i] if bias else None, activation) for i in range(count)]
+
+
+class MlpFunction(torch.autograd.Function):
+    """``apply(bias, activation, input, *weights, *biases)``, where ``bias`` says whether there are any biases."""
+
+    @classmethod
+    def apply(cls, bias: int, activation: int, input: Tensor, *parameters: Tensor) -> Tensor:
+        # torch.jit and torch.func cannot see through a Function. torch.compile can, and goes straight to `forward`.
+        layers = _layers(bias, activation, parameters)
+        if dense.takes_kernels(input, layers):
+            return super().apply(bias, activation, input, *parameters)
+        return dense.portable(input, layers)
+
+    @staticmethod
+    def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
+        layers = _layers(bias, activation, args[1:])
+        ctx.has_biases, ctx.count = bool(bias), len(layers)
+        return dense.forward(ctx, args[0], layers)
+
+    @staticmethod
+    def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        wants_input, *wants = ctx.needs_input_grad[2:]
+        wanted = [wants_input]
+        for i in range(ctx.count):
+            wanted += [wants[i], ctx.has_biases and wants[ctx.count + i]]
+        grads = dense.backward(ctx, grad_o, wanted)
+        return None, None, grads[0], *grads[1::2], *(grads[2::2] if ctx.has_biases else ())
+
+
+def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
+    """`MlpFunction.apply`, in the autocast dtype where there is one."""
+    return MlpFunction.apply(bias, activation, *dense.cast_for_autocast(*args))
+
+
+class MLP(nn.Module):
+    """Dense layers between the widths in ``mlp_sizes``. The activation follows each of them, **the last included**."""
+
+    def __init__(self, mlp_sizes: Sequence[int], bias: bool = True, activation: str = "relu") -> None:
+        super().__init__()
+        if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+            raise TypeError(f"MLP: activation is {activation!r}; use 'none', 'relu' or 'sigmoid'")
+        if len(mlp_sizes) < 2:
+            raise ValueError(f"MLP: mlp_sizes is {mlp_sizes}; list the input's width and then each layer's")
+        self.mlp_sizes = list(mlp_sizes)
+        self.num_layers = len(mlp_sizes) - 1
+        self.bias = 1 if bias else 0
+        self.activation = _ACTIVATIONS[activation]
+        for index, (in_features, out_features) in enumerate(itertools.pairwise(mlp_sizes)):
+            self.register_parameter(f"weight_{index}", nn.Parameter(torch.empty(out_features, in_features)))
+            if bias:
+                self.register_parameter(f"bias_{index}", nn.Parameter(torch.empty(out_features)))
+        self.reset_parameters()
+
+    # Looked up at each use: `to_empty`, FSDP and DataParallel all replace a module's parameters.
+    @property
+    def weights(self) -> list[Tensor]:
+        return [getattr(self, f"weight_{index}") for index in range(self.num_layers)]
+
+    @property
+    def biases(self) -> list[Tensor]:
+        return [getattr(self, f"bias_{index}") for index in range(self.num_layers if self.bias else 0)]
+
+    def reset_parameters(self) -> None:
+        for weight in self.weights:
+            nn.init.normal_(weight, std=math.sqrt(2 / max(sum(weight.shape), 1)))
+        for bias in self.biases:
+            nn.init.normal_(bias, std=math.sqrt(1 / max(len(bias), 1)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return mlp_function(self.bias, self.activation, input, *self.weights, *self.biases)
+
+    def extra_repr(self) -> str:
+        return f"{self.mlp_sizes}, bias={bool(self.bias)}, activation={list(_ACTIVATIONS)[self.activation]!r}"

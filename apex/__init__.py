@@ -6,9 +6,11 @@ Subpackages load at their first use, so importing apex costs nothing and cannot 
 import importlib
 import importlib.util
 import warnings
-from types import ModuleType
+from typing import Any
 
 __version__ = "1.0.0"
+
+_FROM_FUSE = ("fuse", "fusion_report")
 
 
 class DeprecatedFeatureWarning(FutureWarning):
@@ -37,7 +39,9 @@ def check_cudnn_version_and_warn(global_option: str, required_cudnn_version: int
     return False
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name in _FROM_FUSE:
+        return getattr(importlib.import_module(f"{__name__}._fuse"), name)
     if name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -47,4 +51,4 @@ def __dir__() -> list[str]:
     import pkgutil
 
     public = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-    return sorted({*globals(), *public})
+    return sorted({*globals(), *_FROM_FUSE, *public})

@@ -16,8 +16,13 @@ _library.define(
     f"cross_entropy_backward({_PROBLEM}, Tensor maxima, Tensor log_sums, Tensor grad_losses, Tensor(a!) grad_logits)"
     " -> ()"
 )
+_library.define(
+    "cross_entropy_backward_in_place(Tensor(a!) logits, Tensor labels, float smoothing, int? padding_label,"
+    " Tensor maxima, Tensor log_sums, Tensor grad_losses) -> ()"
+)
 _library.impl("cross_entropy_forward", lambda *args: None, "Meta")
 _library.impl("cross_entropy_backward", lambda *args: None, "Meta")
+_library.impl("cross_entropy_backward_in_place", lambda *args: None, "Meta")
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -85,6 +90,26 @@ def backward(
         grad_logits,
     )
     return grad_logits
+
+
+def replace_with_gradient(
+    logits: Tensor, labels: Tensor, smoothing: float, padding_label: int | None, grad_losses: Tensor
+) -> Tensor:
+    """Returns each row's loss, and overwrites the logits, whose classes are adjacent, with their gradient."""
+    losses, maxima, log_sums = forward(logits, labels, smoothing, padding_label)
+    if backend.on_kernel(logits, labels, grad_losses):
+        torch.ops.apex.cross_entropy_backward_in_place.default(
+            logits,
+            labels.long().contiguous(),
+            smoothing,
+            padding_label,
+            maxima,
+            log_sums,
+            grad_losses.float().contiguous(),
+        )
+    else:
+        logits.copy_(backward(grad_losses, logits, labels, smoothing, padding_label, maxima, log_sums))
+    return losses
 
 
 def portable_forward(

@@ -40,7 +40,20 @@ void cross_entropy_backward(Tensor logits, Tensor labels, double smoothing, std:
   const auto problem = problem_of(operands, logits, labels, smoothing, padding_label, maxima, log_sums);
   const float* grads = operands.floats(grad_losses, "grad_losses", problem.rows);
   void* output = operands.contiguous(grad_logits, "grad_logits", logits.numel(), logits.scalar_type());
-  launch_on(operands.device(), [&](Stream stream) { return xentropy::backward(problem, grads, output, stream); });
+  launch_on(operands.device(),
+            [&](Stream stream) { return xentropy::backward(problem, grads, output, problem.classes, stream); });
+}
+
+void cross_entropy_backward_in_place(Tensor logits, Tensor labels, double smoothing,
+                                     std::optional<int64_t> padding_label, Tensor maxima, Tensor log_sums,
+                                     Tensor grad_losses) {
+  const Operands operands("cross_entropy_backward_in_place", logits);
+  const auto problem = problem_of(operands, logits, labels, smoothing, padding_label, maxima, log_sums);
+  operands.require(problem.rows <= 1 || problem.row_stride >= problem.classes, "rows that do not overlap");
+  const float* grads = operands.floats(grad_losses, "grad_losses", problem.rows);
+  void* output = operands.data(logits, "logits");
+  launch_on(operands.device(),
+            [&](Stream stream) { return xentropy::backward(problem, grads, output, problem.row_stride, stream); });
 }
 
 }  // namespace
@@ -48,6 +61,7 @@ void cross_entropy_backward(Tensor logits, Tensor labels, double smoothing, std:
 STABLE_TORCH_LIBRARY_IMPL(apex, CUDA, library) {
   library.impl("cross_entropy_forward", TORCH_BOX(&cross_entropy_forward));
   library.impl("cross_entropy_backward", TORCH_BOX(&cross_entropy_backward));
+  library.impl("cross_entropy_backward_in_place", TORCH_BOX(&cross_entropy_backward_in_place));
 }
 
 }  // namespace apex::bindings

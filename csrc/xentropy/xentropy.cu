@@ -139,16 +139,18 @@ __device__ __forceinline__ Pack<T> load_anywhere(const T* address) {
   return pack;
 }
 
-// A block takes one tile of a long row, or several short rows.
+// A block takes one tile of a long row, or several short rows. Each element is read, then written, by one thread alone,
+// so the gradient may replace the logits.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    backward_kernel(const Problem problem, const float* grad_losses, T* grad_logits, unsigned tiles_per_row) {
+    backward_kernel(const Problem problem, const float* grad_losses, T* grad_logits, int64_t grad_stride,
+                    unsigned tiles_per_row) {
   constexpr int kSize = Pack<T>::kSize;
   const int64_t row = int64_t{blockIdx.x / tiles_per_row} * blockDim.y + threadIdx.y;
   if (row >= problem.rows) return;
   const unsigned tile = blockIdx.x % tiles_per_row;
   const T* logits = static_cast<const T*>(problem.logits) + row * problem.row_stride;
-  T* grads = grad_logits + row * problem.classes;
+  T* grads = grad_logits + row * grad_stride;
   const Peeled<T> peeled(grads, problem.classes);
   const int64_t first_pack = int64_t{tile} * blockDim.x * kBackwardPacks + threadIdx.x;
   const int64_t label = problem.labels[row];
@@ -213,7 +215,8 @@ Status forward(const Problem& problem, float* losses, Stream stream) {
   return last_launch();
 }
 
-Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, Stream stream) {
+Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, int64_t grad_stride,
+                Stream stream) {
   if (problem.rows == 0 || problem.classes == 0) return {};
   const int64_t threads_wanted = ceil_div(packs_per_row(problem), kBackwardPacks);
   const int threads_per_row = threads_for(threads_wanted, kBackwardThreads);
@@ -224,7 +227,7 @@ Status backward(const Problem& problem, const float* grad_losses, void* grad_log
   dispatch(problem.dtype, [&](auto zero) {
     using T = decltype(zero);
     backward_kernel<T><<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(
-        problem, grad_losses, static_cast<T*>(grad_logits), static_cast<unsigned>(tiles_per_row));
+        problem, grad_losses, static_cast<T*>(grad_logits), grad_stride, static_cast<unsigned>(tiles_per_row));
   });
   return last_launch();
 }

@@ -25,7 +25,8 @@ struct Problem {
 
 Status forward(const Problem& problem, float* losses, Stream stream);
 
-// `grad_logits` is contiguous.
-Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, Stream stream);
+// Rows of `grad_logits` begin `grad_stride` elements apart. It is either the logits themselves, or apart from them.
+Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, int64_t grad_stride,
+                Stream stream);
 
 }  // namespace apex::xentropy

@@ -1,0 +1,103 @@
+"""Losses fused with the layer before them."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from apex._ops import linear_cross_entropy as _op
+
+__all__ = ["linear_cross_entropy"]
+
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    num_items_in_batch: Tensor | float | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """``F.cross_entropy`` of ``F.linear(input, weight, bias)``, in fp32, without ever holding all the logits.
+
+    Args:
+        input: [..., H].
+        weight: [V, H].
+        target: [...], the class of each row. One that is neither a class nor `ignore_index` has a NaN loss.
+        num_items_in_batch: what "mean" divides by, in place of the number of targets that are not ignored. Under
+            gradient accumulation, pass that number for all the micro-batches together.
+        chunk_size: how many rows of logits exist at a time; by default up to 4096, and fewer for a large V.
+    """
+    _check_options(reduction, label_smoothing, num_items_in_batch, chunk_size)
+    if not torch.jit.is_tracing():
+        _check_tensors(input, weight, target, bias)
+    settings = _op.Settings(_logits_dtype(input, weight, bias), ignore_index, float(label_smoothing), chunk_size)
+    labels = target.flatten().long()
+    hidden = input.flatten(0, -2) if input.dim() > 1 else input[None]
+    loss = _op.losses(hidden, weight, bias, labels, settings, summed=reduction != "none")
+    if reduction != "mean":
+        return loss.view(target.shape) if reduction == "none" else loss
+
+    if num_items_in_batch is None:
+        count = (labels != ignore_index).sum()
+    elif isinstance(num_items_in_batch, Tensor):
+        count = num_items_in_batch.to(loss.device)
+    else:
+        count = torch.zeros_like(loss) + num_items_in_batch
+    # As in torch, the mean of nothing is NaN, yet its gradients are zero and so spoil no accumulated ones.
+    is_empty = count == 0
+    return (loss / count.masked_fill(is_empty, 1)).masked_fill(is_empty, torch.nan)
+
+
+def _check_options(reduction: str, smoothing: float, items: Tensor | float | None, chunk_size: int | None) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'linear_cross_entropy: reduction is {reduction!r}; use "mean", "sum" or "none"')
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"linear_cross_entropy: label_smoothing is {smoothing}; it must lie between 0 and 1")
+    if items is not None and reduction != "mean":
+        raise ValueError(f'linear_cross_entropy: num_items_in_batch needs reduction="mean", not {reduction!r}')
+    if isinstance(items, Tensor) and not torch.jit.is_tracing() and items.numel() != 1:
+        raise ValueError(f"linear_cross_entropy: num_items_in_batch is {list(items.shape)}; sum it to one number")
+    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+        raise ValueError(f"linear_cross_entropy: chunk_size is {chunk_size!r}; give a positive integer, or None")
+
+
+def _check_tensors(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+    if target.dtype not in _LABEL_DTYPES:
+        raise RuntimeError(
+            f"linear_cross_entropy: target is {target.dtype}; pass integer classes, or use "
+            "torch.nn.functional.cross_entropy for class probabilities"
+        )
+    if weight.dim() != 2 or weight.shape[0] == 0 or input.shape != (*target.shape, weight.shape[1]):
+        raise RuntimeError(
+            "linear_cross_entropy takes input [..., H], weight [V, H] with V > 0, and target [...], not "
+            f"{list(input.shape)}, {list(weight.shape)} and {list(target.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise RuntimeError(f"linear_cross_entropy: bias is {list(bias.shape)}; it must be [{weight.shape[0]}]")
+    for name, tensor in (("weight", weight), ("target", target), ("bias", bias)):
+        if tensor is not None and tensor.device != input.device:
+            raise RuntimeError(
+                f"linear_cross_entropy: input is on {input.device}; move {name} there from {tensor.device}"
+            )
+
+
+def _logits_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """What ``F.linear`` would return."""
+    dtypes = [tensor.dtype for tensor in (input, weight, bias) if tensor is not None]
+    kind = input.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        low = torch.get_autocast_dtype(kind)
+        dtypes = [low if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in dtypes]
+    if not dtypes[0].is_floating_point or any(dtype != dtypes[0] for dtype in dtypes):
+        raise RuntimeError(
+            f"linear_cross_entropy: input, weight and any bias are {dtypes}; convert them to one floating dtype, "
+            "or call it under autocast"
+        )
+    return dtypes[0]

@@ -1,4 +1,4 @@
-"""Collectives over the tensor-parallel group, without autograd. None writes to its argument.
+"""Collectives over the tensor-parallel group, without autograd. Only `start_sum_in_place` writes to its argument.
 
 A `start_` function returns at once; calling its result waits, and gives the tensor.
 """
@@ -39,7 +39,7 @@ def _newest(name: str, older_name: str) -> Callable[..., "dist.Work"]:
 
 
 def start_sum_in_place(scratch: Tensor) -> Pending:
-    """The one exception: the sum overwrites a contiguous tensor that the caller owns."""
+    """The sum overwrites `scratch`, which must be contiguous."""
     group = parallel_state.get_tensor_model_parallel_group()
     return _pending(dist.all_reduce(scratch, group=group, async_op=True), scratch)
 

@@ -3,6 +3,10 @@
 import torch
 
 
+def _has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
 def current_device() -> torch.device:
     """The current CUDA device, or the CPU if there is none."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if _has_cuda() else torch.device("cpu")

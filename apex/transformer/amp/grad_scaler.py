@@ -31,8 +31,7 @@ class GradScaler(torch.amp.GradScaler):
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        super().__init__(device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        super().__init__(current_device().type, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
     def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
         # torch makes its scale in `scale`, which only a pipeline's last stage calls.

@@ -1,0 +1,27 @@
+"""What the two FP16_Optimizer classes share."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+class OptimizerWrapper:
+    """Shows the state and groups of the optimizer inside."""
+
+    optimizer: Optimizer
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups

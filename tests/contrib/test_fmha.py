@@ -89,6 +89,15 @@ def test_module_compiles_whole(device):
     assert_near_both_ways(compiled(qkv, bounds, 6), [qkv], want, [leaf])
 
 
+def test_function_runs_inside_compiled_code():
+    qkv = torch.randn(7, 3, 2, 8, requires_grad=True)
+    compiled = torch.compile(
+        lambda qkv: FMHAFun.apply(qkv, torch.tensor([0, 3, 7]), 0.0, 4, True, False), backend="aot_eager"
+    )
+    leaf = exact(qkv)
+    assert_near_both_ways(compiled(qkv), [qkv], reference.packed(leaf, [0, 3, 7]), [leaf])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_never_waits_for_the_device(dtype):

@@ -8,6 +8,16 @@ from torch import Tensor, nn
 from apex.contrib.fmha._packed import packed_attention
 
 
+# Compiled, the two results would be siblings in one node, with no path between them. This is torch.compiler.disable
+# without its import of the compiler.
+@torch._disable_dynamo
+def _recorded(qkv: Tensor, cu_seqlens: Tensor, max_s: int, dropout: float) -> tuple[Tensor, Tensor]:
+    """The two ends of a graph through torch's attention, whose own backward knows the dropout mask."""
+    with torch.enable_grad():
+        source = qkv.view_as(qkv)
+        return source, packed_attention(source, cu_seqlens, max_s, dropout)
+
+
 class FMHAFun(torch.autograd.Function):
     """`qkv` is [total, 3, heads, d], and sequence i owns the rows from ``cu_seqlens[i]`` to ``cu_seqlens[i + 1]``.
 
@@ -24,10 +34,7 @@ class FMHAFun(torch.autograd.Function):
         is_training: bool,
         zero_tensors: bool = False,
     ) -> Tensor:
-        # torch's attention has its own backward, dropout mask included. Recording its graph here reuses that.
-        with torch.enable_grad():
-            source = qkv.view_as(qkv)
-            output = packed_attention(source, cu_seqlens, max_s, p_dropout if is_training else 0.0)
+        source, output = _recorded(qkv, cu_seqlens, max_s, p_dropout if is_training else 0.0)
         ctx.save_for_backward(source, output)
         return output.detach()
 

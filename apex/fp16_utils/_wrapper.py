@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from torch.optim import Optimizer
-
 
 class OptimizerWrapper:
     """Shows the state and groups of the optimizer inside."""
 
-    optimizer: Optimizer
+    optimizer: Any
 
     @property
     def state(self) -> Any:

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from apex.amp import _gradients, _masters
 from apex.amp._amp_state import master_params
 from apex.amp.scaler import LossScaler
+from apex.fp16_utils._wrapper import OptimizerWrapper
 
 
-class FP16_Optimizer(_masters.MasterWeights):
+class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
     """Call `optimizer.backward(loss)` in place of `loss.backward()`.
 
     Args:
@@ -62,22 +63,6 @@ class FP16_Optimizer(_masters.MasterWeights):
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
         self.loss_scaler._loss_scale = value
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, value: Any) -> None:
-        self.optimizer.state = value
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, value: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = value
 
     def maybe_print(self, msg: str) -> None:
         if self.verbose:

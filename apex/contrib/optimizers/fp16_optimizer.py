@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex.fp16_utils._wrapper import OptimizerWrapper
 from apex.fp16_utils.loss_scaler import DynamicLossScaler
 
 _NAME = "FP16_Optimizer"
@@ -18,7 +19,7 @@ _DYNAMIC_DEFAULTS = {"init_scale": 2**16, "scale_factor": 2, "scale_window": 100
 _SCHEDULE_KEYS = ("last_overflow_iter", "scale_factor", "scale_window")
 
 
-class FP16_Optimizer(DynamicLossScaler):
+class FP16_Optimizer(OptimizerWrapper, DynamicLossScaler):
     """Gives `init_optimizer` an fp32 master of every parameter, and skips steps whose gradients are not finite.
 
     `dynamic_loss_args` may hold `init_scale`, `scale_factor` and `scale_window`.
@@ -54,22 +55,6 @@ class FP16_Optimizer(DynamicLossScaler):
             group["params"] = masters
             self.fp16_groups.append(params)
             self.fp32_groups.append(masters)
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self.optimizer.state = state
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
 
     def zero_grad(self, set_grads_to_None: bool = True) -> None:
         for param in (param for params in self.fp16_groups for param in params):

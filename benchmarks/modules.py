@@ -1,6 +1,5 @@
 """Attention, fused convolutions, sparsity and the legacy modules, each against its target."""
 
-import argparse
 import contextlib
 import copy
 import io
@@ -194,7 +193,8 @@ def legacy() -> Iterator[Row]:
     yield ["`pyprof` gives a kernel's shapes, time, FLOPs and bytes", result or "no kernel traced", verdict(bool(rows))]
 
 
-def report() -> str:
+def main() -> None:
+    output = measure.output_folder(__doc__)
     attention = f"Attention in fp16: {LENGTH} steps × {BATCH}, width {WIDTH}, {HEADS} heads, dropout {DROPOUT}"
     tables = [
         measure.markdown_table([attention, "apex, µs", "`nn.MultiheadAttention`, µs", "No slower"], attention_speed()),
@@ -209,20 +209,7 @@ def report() -> str:
         measure.markdown_table(["Target", "Result", "Verdict"], [*sparsity(), *legacy()]),
     ]
     caption = f"Times are GPU time, forward + backward. Within {NOISE - 1:.0%} counts as no slower."
-    return "\n".join([f"{measure.conditions()}\n\n{caption}\n", *tables])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, metavar="DIR", help="write modules.md here too")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    text = report()
-    print(text)
-    if options.output:
-        options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "modules.md").write_text(text, encoding="utf-8")
+    measure.publish(output, "modules", "Attention, convolutions, sparsity and legacy modules", caption, *tables)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,8 @@
-"""Times the sharded optimizers on one rank beside the ordinary ones, and measures the state that a rank holds.
+"""Times the sharded optimizers on one rank beside the ordinary ones, and measures the state that a rank holds."""
 
-python -m benchmarks.sharded_optimizers [--output DIR]
-"""
-
-import argparse
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +13,7 @@ from torch.optim import Optimizer
 from apex.contrib.optimizers import DistributedFusedAdam, DistributedFusedLAMB
 from apex.optimizers import FusedAdam, FusedLAMB
 from benchmarks import shapes
-from benchmarks.measure import Job, conditions, device_time, markdown_table, wall_time
+from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, wall_time
 
 Build = Callable[[list[Tensor]], Optimizer]
 
@@ -160,26 +155,24 @@ def state_rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR")
-    output = parser.parse_args().output
-    if DEVICE == "cuda" and not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    output = output_folder(__doc__)
     backend = BACKEND if dist.is_backend_available(BACKEND) else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     times = markdown_table(["Step", "Sharded, µs", "Ordinary, µs", "Ratio", "Target"], map(time_row, cases()))
     dist.destroy_process_group()
     state = markdown_table(["Ranks", "Held, MB", "1/N of the whole, MB", "Ratio", "Target"], state_rows())
-    text = (
-        f"# Sharded optimizers\n\n{conditions()}. Written by `python -m benchmarks.sharded_optimizers`;"
-        f" [the method](../performance.md).\n\n## Time on one rank\n\nBeside FusedAdam or FusedLAMB on plain tensors;"
-        f" fp32 unless named. One rank sends nothing.\n\n{times}\n## State per rank\n\nDistributedFusedAdam on GPT-2"
-        " medium in bf16, with fp32 masters and moments: the bytes that the first rank asks of the allocator. The other"
-        f" ranks are torch's fake back end.\n\n{state}"
+    publish(
+        output,
+        "sharded_optimizers",
+        "Sharded optimizers",
+        "## Time on one rank",
+        "Beside FusedAdam or FusedLAMB on plain tensors; fp32 unless named. One rank sends nothing.",
+        times,
+        "## State per rank",
+        "DistributedFusedAdam on GPT-2 medium in bf16, with fp32 masters and moments: the bytes that the first rank"
+        " asks of the allocator. The other ranks are torch's fake back end.",
+        state,
     )
-    print(text)
-    output.mkdir(parents=True, exist_ok=True)
-    (output / "sharded_optimizers.md").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

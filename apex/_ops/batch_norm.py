@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._ops import backend
+from apex._ops import backend, collectives
 from apex._ops import batch_norm_passes as passes
 
 # An empty rank's count. It is zero for every purpose, but spares torch's pooling kernel 0 / 0 when it comes first.
@@ -90,9 +90,8 @@ def _pooled_statistics(x: Tensor, settings: Settings) -> tuple[Tensor, Tensor, T
 
 
 def _gather_rows(row: Tensor, group: Any) -> Tensor:
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # the name in older torch
     rows = row.new_empty(dist.get_world_size(group) * len(row))
-    gather(rows, row, group)
+    collectives.all_gather(rows, row, group)
     return rows.view(-1, len(row))
 
 

@@ -1,7 +1,6 @@
 """Data parallelism: each rank holds the whole model, and gradients are averaged over the default process group."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from apex._ops import collectives
 from apex.parallel import _groups
 from apex.parallel._backward import BackwardReducer, Options
 from apex.parallel._buckets import into_buckets
@@ -126,7 +126,6 @@ class Reducer:
             bucket.receive(1 / world)
 
 
-@torch.no_grad()
 def flat_dist_call(
     tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
 ) -> None:
@@ -135,43 +134,25 @@ def flat_dist_call(
     If `call` is `torch.distributed.all_reduce`, the result is also divided by the world size.
     """
     world = _groups.world_size("flat_dist_call")
-    averages = call is dist.all_reduce
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    averages, tensors = call is dist.all_reduce, list(tensors)
     for tensor in tensors:
         if averages and not (tensor.is_floating_point() or tensor.is_complex()):
             raise TypeError(f"flat_dist_call: a tensor of {tensor.dtype} cannot hold an average; make it a float")
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    for alike in kinds.values():
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+
+    def change(flat: Tensor) -> None:
         call(flat, *(extra_args or ()))
         if averages:
             flat /= world
-        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+
+    collectives.on_flattened(tensors, change)
 
 
 def _copy_from_first_rank(owner: str, module: nn.Module) -> None:
     _groups.world_size(owner)
-    params = list(module.parameters())
     for name, param in module.named_parameters():
         if param.requires_grad and not param.is_floating_point():
             raise TypeError(f"{owner}: {name} is {param.dtype}; use torch.nn.parallel.DistributedDataParallel for it")
-    if not params:
-        return
-    # Messages of unequal size would hang or abort, and unequal strides would scramble the gradients.
-    layout = [
-        (param.dtype, param.requires_grad, param.shape, param.is_contiguous() or param.stride()) for param in params
-    ]
-    digest = zlib.crc32(repr(layout).encode())
-    extremes = torch.tensor([digest, -digest], device=params[0].device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    if extremes.tolist() != [digest, -digest]:
-        raise RuntimeError(
-            f"{owner}: the ranks' parameters differ in number, shape, dtype, layout or requires_grad (rank"
-            f" {dist.get_rank()} has {len(params)}, of {sum(map(Tensor.numel, params))} elements);"
-            " build the same model on each"
-        )
-    flat_dist_call(params, dist.broadcast, (0,))
+    collectives.copy_from_first_rank(owner, list(module.parameters()), dist.group.WORLD)
 
 
 def _tensors_in(nested: Any) -> Iterator[Tensor]:

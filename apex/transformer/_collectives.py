@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._ops import collectives
 from apex.transformer import parallel_state
 
 Pending = Callable[[], Tensor]
@@ -33,11 +34,6 @@ def _shard_length(tensor: Tensor, dim: int) -> int:
     return tensor.shape[dim] // size
 
 
-def _newest(name: str, older_name: str) -> Callable[..., "dist.Work"]:
-    """Later torches warn about the names that 2.10 has."""
-    return getattr(dist, name, None) or getattr(dist, older_name)
-
-
 def start_sum_in_place(scratch: Tensor) -> Pending:
     """The sum overwrites `scratch`, which must be contiguous."""
     group = parallel_state.get_tensor_model_parallel_group()
@@ -47,15 +43,13 @@ def start_sum_in_place(scratch: Tensor) -> Pending:
 def start_gather_rows(shard: Tensor) -> Pending:
     group = parallel_state.get_tensor_model_parallel_group()
     whole = shard.new_empty(group.size() * shard.shape[0], *shard.shape[1:])
-    gather = _newest("all_gather_single", "all_gather_into_tensor")
-    return _pending(gather(whole, shard.contiguous(), group=group, async_op=True), whole)
+    return _pending(collectives.all_gather(whole, shard.contiguous(), group=group, async_op=True), whole)
 
 
 def start_sum_and_keep_rows(whole: Tensor) -> Pending:
     group = parallel_state.get_tensor_model_parallel_group()
     shard = whole.new_empty(_shard_length(whole, 0), *whole.shape[1:])
-    reduce_scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
-    return _pending(reduce_scatter(shard, whole.contiguous(), group=group, async_op=True), shard)
+    return _pending(collectives.reduce_scatter(shard, whole.contiguous(), group=group, async_op=True), shard)
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:

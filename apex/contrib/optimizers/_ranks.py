@@ -1,15 +1,12 @@
 """The process groups of a sharded optimizer, and the collectives that it needs."""
 
-import itertools
-import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_BROADCAST_BYTES = 1 << 26
+from apex._ops import collectives
 
 
 class Ranks:
@@ -37,23 +34,6 @@ class Ranks:
                 f" {self.replicas}; their product must be the {self.size} of process_group"
             )
 
-    @torch.no_grad()
-    def broadcast(self, params: Sequence[Tensor]) -> None:
-        """Gives every rank the first rank's values."""
-        if self.size == 1 or not params:
-            return
-        self._check_alike(params)
-        ends = itertools.accumulate(param.nbytes for param in params)
-        keyed = [((end // _BROADCAST_BYTES, param.dtype), param) for end, param in zip(ends, params, strict=True)]
-        batches: dict[object, list[Tensor]] = {}
-        for key, param in keyed:
-            batches.setdefault(key, []).append(param)
-        for batch in batches.values():
-            flat = torch.cat([param.reshape(-1) for param in batch])
-            dist.broadcast(flat, dist.get_global_rank(self.group, 0), self.group)
-            for param, values in zip(batch, flat.split([param.numel() for param in batch]), strict=True):
-                param.copy_(values.view(param.shape))
-
     def sum_over_shards(self, values: Tensor) -> Tensor:
         """In place."""
         if self.shards > 1:
@@ -65,8 +45,7 @@ class Ranks:
         if self.shards == 1:
             return whole, None
         shard = whole.new_empty(len(whole) // self.shards)
-        collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed after 2.10
-        return shard, collective(shard, whole, group=self.sharding, async_op=True)
+        return shard, collectives.reduce_scatter(shard, whole, self.sharding, async_op=True)
 
     def start_sum_over_replicas(self, shard: Tensor) -> Any:
         return dist.all_reduce(shard, group=self.replicating, async_op=True) if self.replicas > 1 else None
@@ -75,8 +54,7 @@ class Ranks:
         """Fills in the other ranks' shards of `whole`."""
         if self.shards == 1:
             return None
-        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return collective(whole, self.own_part(whole), group=self.sharding, async_op=True)
+        return collectives.all_gather(whole, self.own_part(whole), self.sharding, async_op=True)
 
     def gathered(self, shard: Tensor) -> Tensor:
         if self.shards == 1:
@@ -88,18 +66,6 @@ class Ranks:
 
     def own_part(self, whole: Tensor) -> Tensor:
         return whole.view(self.shards, len(whole) // self.shards)[self.shard]
-
-    def _check_alike(self, params: Sequence[Tensor]) -> None:
-        """Collectives of unequal sizes would hang or end the process."""
-        forms = [(tuple(param.shape), dense_strides(param), param.dtype, param.requires_grad) for param in params]
-        digest = zlib.crc32(repr(forms).encode())
-        extremes = torch.tensor([digest, -digest], device=params[0].device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
-        if extremes.sum() != 0:
-            raise RuntimeError(
-                f"{self.owner}: the parameters differ between ranks in number, shape, layout, dtype or requires_grad;"
-                " build the same model on every rank"
-            )
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apex._ops import collectives
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar, owns_memory
 from apex.contrib.optimizers import _buckets
@@ -85,7 +86,7 @@ class ShardedOptimizer(Optimizer):
         try:
             for position, param in enumerate(params):
                 self._check_param(param, f"parameter {position} of group {number}", params[0])
-            self._ranks.broadcast(params)
+            collectives.copy_from_first_rank(self._ranks.owner, params, self._ranks.group)
         except RuntimeError:
             self.param_groups.pop()
             raise

@@ -93,7 +93,7 @@ def _moves(sums_grad: bool, gathers_rows: bool) -> tuple[_Start, _Start]:
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
+    if kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 

@@ -1,8 +1,12 @@
 """A small GPT whose tokens are bytes, so it needs no tokenizer and reads any language."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from apex.losses import linear_cross_entropy
 
 VOCABULARY = 256
 
@@ -38,11 +42,18 @@ class ByteGPT(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[batch, length] bytes to [batch, length, 256] logits of each next byte."""
-        return self.head(self.blocks(self.byte_embedding(tokens) + self.position_embedding[: tokens.shape[1]]))
+        return self.head(self.features(tokens))
+
+    def features(self, tokens: Tensor) -> Tensor:
+        return self.blocks(self.byte_embedding(tokens) + self.position_embedding[: tokens.shape[1]])
 
     def loss(self, windows: Tensor) -> Tensor:
         """The mean cross-entropy, in fp32, of predicting each byte of the windows from those before it."""
-        return F.cross_entropy(self(windows[:, :-1]).float().flatten(0, 1), windows[:, 1:].flatten())
+        tokens, targets = windows[:, :-1], windows[:, 1:]
+        if not windows.is_cuda:  # without the kernels, the fused loss saves only memory
+            return F.cross_entropy(self(tokens).float().flatten(0, 1), targets.flatten())
+        norm, linear = self.head[0], cast(nn.Linear, self.head[1])
+        return linear_cross_entropy(norm(self.features(tokens)), linear.weight, targets, linear.bias)
 
     @torch.no_grad()
     def generate(self, prompt: bytes, count: int, temperature: float = 0.7) -> bytes:

@@ -1,4 +1,4 @@
-"""Trains a small byte-level GPT with FusedAdam, then times its step beside torch's."""
+"""Trains a small byte-level GPT with apex.fuse and FusedAdam, then times its step beside torch's."""
 
 import argparse
 import copy
@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+import apex
 import corpus
 from apex.optimizers import FusedAdam
 from byte_gpt import ByteGPT, as_tokens, random_windows
@@ -27,7 +28,7 @@ STEPS, LEARNING_RATE, BATCH = 800, 4e-3, 16
 
 def make_model(precision: str = "fp32", device: torch.device | str = "cpu", seed: int = 0) -> ByteGPT:
     torch.manual_seed(seed)
-    return ByteGPT().to(device, PRECISIONS[precision][0])
+    return apex.fuse(ByteGPT().to(device, PRECISIONS[precision][0]))
 
 
 def train(

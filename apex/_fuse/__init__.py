@@ -84,7 +84,8 @@ def _obstacle(module: nn.Module, form: catalog.Form) -> str | None:
 
 def _feeding_only_gemms(model: nn.Module) -> set[nn.Module]:
     """The swapped modules whose every use is as the input of a known block's projections."""
-    feeding, others = set(), set()
+    feeding: set[nn.Module] = set()
+    others: set[nn.Module] = set()
     for parent in model.modules():
         names = catalog.feeders_of(parent)
         for name, child in parent._modules.items():

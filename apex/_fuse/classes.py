@@ -13,7 +13,7 @@ from apex._fuse import catalog
 
 
 @functools.cache
-def fused(original: type[nn.Module]) -> type[nn.Module]:
+def fused(original: Any) -> type[nn.Module]:
     form = catalog.form_of(original)
     if form is None:  # a pickle may name a class that this release has no form for
         return original
@@ -23,7 +23,7 @@ def fused(original: type[nn.Module]) -> type[nn.Module]:
     return type(original.__name__, (original,), {**names, **methods, "_apex_original": original})
 
 
-def original_of(cls: type[nn.Module]) -> type[nn.Module]:
+def original_of(cls: type) -> Any:
     return vars(cls).get("_apex_original", cls)
 
 
@@ -31,6 +31,6 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     return blank, (original_of(type(module)),), module.__getstate__()
 
 
-def blank(original: type[nn.Module]) -> nn.Module:
+def blank(original: Any) -> nn.Module:
     """Pickles of fused models name this function, so it must keep its name and place."""
     return object.__new__(original if catalog.unfamiliar_class(original) else fused(original))

@@ -16,7 +16,7 @@ _FOR_THE_HEAD = ("labels", "shift_labels", "ignore_index", "num_items_in_batch",
 
 
 def obstacle(model: Any) -> str | None:
-    from transformers.loss import loss_utils
+    from transformers.loss import loss_utils  # type: ignore[import-not-found]
 
     head, losses = model.lm_head, loss_utils.LOSS_MAPPING
     if reason := guards.why_linear_must_run(head):
@@ -31,7 +31,7 @@ def obstacle(model: Any) -> str | None:
 
 
 def make_forward(original: Any) -> Callable[..., Any]:
-    from transformers import modeling_outputs
+    from transformers import modeling_outputs  # type: ignore[import-not-found]
 
     signature = inspect.signature(original.forward)
     names = tuple(name for name, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]

@@ -14,4 +14,7 @@ def device(device, monkeypatch):
             return not torch.compiler.is_compiling() and backend.takes_function(*tensors)
 
         monkeypatch.setattr(guards, "on_kernel", on_kernel)
+        monkeypatch.setattr(
+            guards, "autocast_dtype", lambda x: torch.bfloat16 if torch.is_autocast_enabled("cpu") else None
+        )
     return device

@@ -111,6 +111,16 @@ def test_bf16_is_as_exact_as_before(device, family, precision):
     assert error_of(ours[1], exact[1]) < 2 * error_of(theirs[1], exact[1])
 
 
+def test_a_hook_on_a_blocks_norm_sees_the_usual_dtype(device):
+    model, dtypes = apex.fuse(build("llama", device)), []
+    hooked, unhooked = (layer.input_layernorm for layer in model.model.layers)
+    hooked.register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
+    x = torch.randn(2, 32, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        outputs = [norm(x).dtype for norm in (hooked, unhooked, model.model.norm)]
+    assert (dtypes, outputs) == ([torch.float32], [torch.float32, torch.bfloat16, torch.float32])
+
+
 @both_kinds
 def test_the_loss_follows_the_unfused_models_for_200_steps(device, family):
     def losses(model, optimizer):
@@ -232,7 +242,9 @@ def test_activation_checkpoints(device, family, reentrant):
 def test_it_compiles_to_one_graph(device, family):
     torch.compiler.reset()
     fused, plain = pair(family, device, num_hidden_layers=1)
-    assert_same_step(torch.compile(fused, fullgraph=True, backend="aot_eager"), plain, **batch(device))
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_same_step(compiled, plain, tolerance=0.05, **batch(device))
 
 
 def step_under_ddp():

@@ -27,7 +27,7 @@ def fuse(model: Model, *, keep_logits: bool = False) -> Model:
         if form is catalog.LOSS and keep_logits:
             module.__class__ = original
         elif form is not None and original is type(module) and _obstacle(module, form) is None:
-            module.__class__ = classes.fused(original)
+            module.__class__ = classes.fused(original)  # type: ignore[arg-type]
     for module in _feeding_only_gemms(model):
         vars(module)[guards.FEEDS_GEMMS] = True
     return model

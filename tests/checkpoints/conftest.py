@@ -1,0 +1,1 @@
+from tests.amp.conftest import _fresh_amp  # noqa: F401

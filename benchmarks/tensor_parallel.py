@@ -1,9 +1,7 @@
 """What the tensor-parallel layers cost on one NCCL rank, where they have nothing to send, beside torch's own."""
 
-import argparse
 import statistics
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import fused_weight_gradient_mlp_cuda
 import torch
@@ -12,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex.transformer import parallel_state, tensor_parallel
-from benchmarks.measure import Job, conditions, device_time, markdown_table, wall_time
+from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, wall_time
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
 PRODUCTS = [(2048, 1024, 4096), (8192, 4096, 4096), (4096, 16384, 4096)]  # tokens, inputs, outputs
@@ -81,7 +79,7 @@ def cross_entropy_row(tokens: int, classes: int) -> list[str]:
 
 
 def sections() -> Iterator[str]:
-    yield f"{conditions()}, bfloat16, one rank\n"
+    yield "bfloat16, with NCCL on one rank."
     kinds = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
     yield markdown_table(
         ["Forward + backward, wall clock", "apex, µs", "nn.Linear, µs", "Ratio", f"At most {ALLOWED_RATIO}"],
@@ -98,21 +96,13 @@ def sections() -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, metavar="DIR", help="write tensor_parallel.md here too")
-    options = parser.parse_args()
-    if not (torch.cuda.is_available() and dist.is_available() and dist.is_nccl_available()):
-        parser.error("this benchmark needs a CUDA device and NCCL")
+    output = output_folder(__doc__)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    text = "\n".join(sections())
+    publish(output, "tensor_parallel", "Tensor-parallel layers", *sections())
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
-    print(text)
-    if options.output:
-        options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "tensor_parallel.md").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

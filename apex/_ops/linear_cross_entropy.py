@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex._ops import backend, cross_entropy
+from apex._ops.wide_product import add_product
 
 # One op, so that torch.compile neither unrolls the loop over chunks nor copies what it updates in place.
 _library = torch.library.Library("apex", "FRAGMENT")
@@ -148,9 +149,9 @@ def _sweep(
         # The padding's logits are zero, and so is the gradient that they now stand for.
         each[chunk] = cross_entropy.replace_with_gradient(*problem, grad_losses[chunk])
         if wanted[0]:
-            _add_product(grad_hidden[chunk], logits, weight, beta=0)
+            add_product(grad_hidden[chunk], logits, weight, beta=0)
         if wanted[1]:
-            _add_product(grad_weight, logits.t(), x, beta=0 if start == 0 else 1)
+            add_product(grad_weight, logits.t(), x, beta=0 if start == 0 else 1)
         if wanted[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return each, grad_hidden, grad_weight[:classes], grad_bias[:classes]
@@ -179,19 +180,3 @@ def _padded(parameter: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     padded[:classes].copy_(parameter)
     padded[classes:].zero_()
     return padded
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """total = beta·total + ab, where the product of 16-bit matrices is never rounded to 16 bits."""
-    if a.dtype != total.dtype and a.is_cuda and _has_wide_gemm(a):
-        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
-
-
-def _has_wide_gemm(a: Tensor) -> bool:
-    if torch.version.hip is not None:
-        return False
-    if a.dtype == torch.float16:
-        return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return torch.cuda.get_device_capability(a.device) >= (8, 0)

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-_HALVES = (torch.float16, torch.bfloat16)
+from apex._ops.wide_product import add_product
 
-# Only CUDA has a GEMM from 16 bits to fp32. Elsewhere the operands are widened, this many rows at a time.
-_ROWS_WIDENED_AT_ONCE = 1024
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def check(inputs: Tensor, grad_outputs: Tensor, total: Tensor) -> None:
@@ -40,10 +39,4 @@ def accumulate(inputs: Tensor, grad_outputs: Tensor, total: Tensor) -> None:
     if inputs.numel() == 0 or grad_outputs.numel() == 0:
         return
     x, dy = inputs.reshape(-1, total.shape[1]), grad_outputs.reshape(-1, total.shape[0])
-    if total.dtype == x.dtype:
-        total.addmm_(dy.t(), x)
-    elif total.is_cuda:
-        torch.addmm(total, dy.t(), x, out_dtype=total.dtype, out=total)
-    else:
-        for x_rows, dy_rows in zip(x.split(_ROWS_WIDENED_AT_ONCE), dy.split(_ROWS_WIDENED_AT_ONCE), strict=True):
-            total.addmm_(dy_rows.float().t(), x_rows.float())
+    add_product(total, dy.t(), x)

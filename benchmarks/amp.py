@@ -164,7 +164,7 @@ def main() -> None:
     with torch.device("cuda"):
         large = [image_case(128, 224), text_case("GPT-2 small", 8, 50257, 1024, 768, 12)]
         small = text_case("One narrow block", 4, 256, 64, 64, 1)
-    speeds = [*(speed_row(case, calls=10) for case in large), speed_row(small, calls=50)]
+    speeds = [*(speed_row(case, calls=8) for case in large), speed_row(small, calls=50)]
     memory = [memory_row(small, way, 1000) for way in WAYS[1:]]
     measure.publish(
         output,

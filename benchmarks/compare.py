@@ -54,7 +54,7 @@ def _row(case: Case) -> list[str]:
     return [case.name, cell(floors), cell(ours), share, *others]
 
 
-def main(name: str, cases: Callable[[], Iterable[Case]], title: str = "Speed", note: str = "") -> None:
+def main(name: str, cases: Callable[[], Iterable[Case]], title: str, note: str) -> None:
     output = output_folder(title)
     header = ["µs, forward / forward + backward", "Floor", "apex", "Share of floor", "torch", "torch.compile", "Liger"]
     publish(output, name, title, note, markdown_table(header, map(_row, cases())))

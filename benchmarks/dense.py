@@ -9,8 +9,8 @@ from torch import nn
 
 from apex.fused_dense import FusedDense, FusedDenseGeluDense
 from apex.mlp import MLP
-from benchmarks.measure import device_time, markdown_table, wall_time
-from benchmarks.versus import dtype_name, main, training_step, verdict
+from benchmarks.measure import device_time, markdown_table, verdict, wall_time
+from benchmarks.versus import dtype_name, main, training_step
 
 CASES = [
     ("FusedDense", 16384, (1024, 4096), torch.bfloat16),
@@ -61,4 +61,4 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    main("dense", table)
+    main("dense", "Dense layers", table)

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from apex.contrib.focal_loss.focal_loss import focal_loss
 from apex.contrib.index_mul_2d import index_mul_2d
-from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table
-from benchmarks.versus import dtype_name, main, training_step, verdict
+from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, verdict
+from benchmarks.versus import dtype_name, main, training_step
 
 ANCHORS = 120_087  # RetinaNet's, on an image of 800×800
 FOCAL = [  # anchors, classes, real classes
@@ -91,4 +91,4 @@ def products() -> str:
 
 
 if __name__ == "__main__":
-    main("detection", focal, products)
+    main("detection", "Focal loss and index_mul_2d", focal, products)

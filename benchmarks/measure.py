@@ -92,3 +92,7 @@ def publish(folder: Path, name: str, title: str, *sections: str) -> None:
     text = "\n\n".join([f"# {title}", caption, *(section.strip() for section in sections)]) + "\n"
     print(text)
     (folder / f"{name}.md").write_text(text, encoding="utf-8")
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "missed"

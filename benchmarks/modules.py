@@ -24,6 +24,7 @@ from apex.pyprof import parse
 from apex.reparameterization import apply_weight_norm
 from benchmarks import measure
 from benchmarks.amp import resnet50
+from benchmarks.measure import verdict
 
 Row = list[str]
 
@@ -31,10 +32,6 @@ DEVICE = "cuda"
 WIDTH, HEADS, LENGTH, BATCH, DROPOUT = 1024, 16, 512, 32, 0.1
 IMAGES = [(32, 256, 56, 3), (32, 1024, 14, 1)]  # batch, channels, side, filter size
 NOISE = 1.02  # two runs of the same kernels differ by this much
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
 
 
 def random_leaf(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from apex.contrib.transducer import TransducerJoint, TransducerLoss
-from benchmarks.measure import copy_bandwidth, device_time, markdown_table
-from benchmarks.versus import dtype_name, main, training_step, verdict
+from benchmarks.measure import copy_bandwidth, device_time, markdown_table, verdict
+from benchmarks.versus import dtype_name, main, training_step
 
 LOSSES = [  # B, T, U, V
     ((16, 250, 60, 1024), torch.float16),
@@ -81,4 +81,4 @@ def joints() -> str:
 
 
 if __name__ == "__main__":
-    main("transducer", losses, joints)
+    main("transducer", "Transducer", losses, joints)

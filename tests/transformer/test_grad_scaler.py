@@ -2,7 +2,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from apex.contrib.optimizers import DistributedFusedAdam
 from apex.optimizers import FusedSGD
+from apex.transformer import parallel_state
 from apex.transformer.amp import GradScaler
 from tests.transformer.support import run
 
@@ -39,6 +41,32 @@ def overflow_on_one_rank(device):
 @pytest.mark.parametrize("layout", [{"tensor": 2}, {"pipeline": 2}])
 def test_all_ranks_skip_together(processes, device, layout):
     run(processes, overflow_on_one_rank, device, **layout, device=device)
+
+
+def overflow_in_one_sharded_optimizer():
+    for use in ("step", "unscale_", "unscale_grads"):
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer = DistributedFusedAdam([weight], lr=0.5, process_group=parallel_state.get_data_parallel_group())
+        scaler, history = GradScaler(8.0), []
+        for overflows in (False, True, False):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * (torch.inf if overflows and dist.get_rank() == 1 else 1)).backward()
+            if use == "unscale_":
+                scaler.unscale_(optimizer)
+            elif use == "unscale_grads":
+                assert optimizer.unscale_grads(grad_scaler=scaler) == {weight.device: overflows}
+            if use != "step" and not overflows:
+                assert optimizer.clip_grad_norm(10.0).item() == pytest.approx(2**0.5)
+            scaler.step(optimizer)
+            scaler.update()
+            history.append((round(weight[0].item(), 4), scaler.get_scale()))
+        assert history == [(-0.5, 8), (-0.5, 4), (-1, 4)], use
+        assert optimizer.state_dict()["state"]["step"] == 2
+
+
+@pytest.mark.parametrize("layout", [{"tensor": 2}, {"pipeline": 2, "data": 2}])
+def test_sharded_optimizers_of_one_model_skip_together(processes, layout):
+    run(processes, overflow_in_one_sharded_optimizer, **layout)
 
 
 def test_disabled_scaler_needs_no_groups():

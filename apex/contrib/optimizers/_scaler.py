@@ -19,6 +19,7 @@ class Scaler:
         scaler._check_scale_growth_tracker("step")
         self.scale: Tensor = scaler._get_scale_async()
         self._record = scaler._per_optimizer_states[id(optimizer)]
+        self.spans_model: bool = getattr(scaler, "_spans_model", False)
 
     @classmethod
     def given(cls, scaler: Any, optimizer: object) -> "Scaler | None":
@@ -42,6 +43,12 @@ class Scaler:
     @property
     def has_seen_gradients(self) -> bool:
         return bool(self._record["found_inf_per_device"])
+
+    @property
+    def found_inf(self) -> Tensor:
+        """The verdict of a scaler that `spans_model`, once it has looked at the gradients."""
+        (flag,) = self._record["found_inf_per_device"].values()
+        return flag
 
     def report(self, found_inf: Tensor) -> None:
         self._record["found_inf_per_device"] = {found_inf.device: found_inf.clone()}  # `update` adds to it in place

@@ -231,6 +231,9 @@ class DistributedFusedAdam(ShardedOptimizer):
             raise RuntimeError(
                 f"{_NAME}: the gradients have been unscaled since the scaler's last update(); do it once"
             )
+        if scaler.spans_model:
+            grad_scaler.unscale_(self)
+            return {self.device: self._skip_if(scaler.found_inf.to(self.device, copy=True))}
         found_inf = self._unscale(scaler.scale.reciprocal())
         scaler.report(found_inf)
         return {self.device: found_inf}
@@ -302,7 +305,9 @@ class DistributedFusedAdam(ShardedOptimizer):
         return norms["whole"]
 
     def _skip_unless_finite(self, norm: Tensor) -> Tensor:
-        found_inf = norm.isfinite().logical_not_().float()
+        return self._skip_if(norm.isfinite().logical_not_().float())
+
+    def _skip_if(self, found_inf: Tensor) -> Tensor:
         self._skip = found_inf if self._skip is None else self._skip + found_inf
         return found_inf
 
@@ -314,6 +319,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         return self._skip_unless_finite(self._whole_norm())
 
     def _follow(self, scaler: Scaler) -> None:
+        if scaler.spans_model and scaler.has_seen_gradients:
+            self._skip_if(scaler.found_inf.to(self.device, copy=True))
         if scaler.is_ready or not self._is_unscaled:
             # A bare `scaler.unscale_` has done nothing, which is harmless if nothing has relied on it.
             if not scaler.is_ready and (scaler.has_seen_gradients or self._norms):

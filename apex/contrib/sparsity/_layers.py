@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from apex.contrib.sparsity import _operations as operations
 from apex.contrib.sparsity._channels import Flow, Ledger
-from apex.contrib.sparsity._operations import UNKNOWN, Rule, as_flow, require
+from apex.contrib.sparsity._operations import UNKNOWN, Rule, Unknown, as_flow, require
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 
 
@@ -30,7 +30,7 @@ def _transposed_convolution(module: Any, ledger: Ledger, input: Any) -> Flow:
 
 
 def _embedding(module: Any, ledger: Ledger, input: Any) -> Flow:
-    require(input is UNKNOWN or isinstance(input, Tensor))
+    require(isinstance(input, (Unknown, Tensor)))
     if isinstance(input, Tensor):
         ledger.pin(input)
     ledger.pin(module.weight, but=[1])
@@ -40,7 +40,7 @@ def _embedding(module: Any, ledger: Ledger, input: Any) -> Flow:
 def _attention(module: Any, ledger: Ledger, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> list[Any]:
     """The channels within the heads stay."""
     for option in (*args, *kwargs.values()):
-        require(option is UNKNOWN or isinstance(option, Tensor) or operations.is_inert(option))
+        require(isinstance(option, (Unknown, Tensor)) or operations.is_inert(option))
         if isinstance(option, Tensor):
             ledger.pin(option)
     for x, separate in ((query, module.q_proj_weight), (key, module.k_proj_weight), (value, module.v_proj_weight)):
@@ -54,10 +54,10 @@ def _attention(module: Any, ledger: Ledger, query: Any, key: Any, value: Any, *a
 
 
 def _per_channel(rank: int | None, module: Any, ledger: Ledger, input: Any) -> Flow:
-    """Vectors along dim 1. If neither the layer nor the input tells the rank, matching widths are taken as proof."""
+    """Vectors along dim 1. The layer or the input must tell the rank: equal widths also fit [N, L, C] with L = C."""
     flow = as_flow(ledger, input)
     vectors = [getattr(module, name, None) for name in ("weight", "bias", "running_mean", "running_var")]
-    require((rank or flow.rank) in (None, 1 - flow.axis))
+    require((rank or flow.rank) == 1 - flow.axis)
     require(all(vector is None or len(vector) == flow.width for vector in vectors))
     ledger.follow(flow.channels, 0, *vectors)
     return flow

@@ -1,13 +1,14 @@
 """How channels pass through torch's functions and tensor methods.
 
 A rule takes the ledger and a call's arguments, in which each graph value is a `Flow`, a parameter or buffer, a `Size`,
-or `UNKNOWN`, and returns the same for the result. If it raises `Unsafe`, or there is none, all that the call touches
+or an `Unknown`, and returns the same for the result. If it raises `Unsafe`, or there is none, all that the call touches
 is blocked.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,15 @@ from apex.contrib.sparsity._channels import ChannelSet, Flow, Ledger
 
 Rule = Callable[..., Any]
 
-#: A value that no permutation reaches, such as the model's input.
-UNKNOWN = object()
+
+@dataclass(frozen=True)
+class Unknown:
+    """A value that no permutation reaches, such as the model's input."""
+
+    rank: int | None = None
+
+
+UNKNOWN = Unknown()
 
 
 class Unsafe(Exception):
@@ -61,7 +69,8 @@ def _from_end(flow: Flow, dim: Any) -> int:
 
 def _listed(values: Sequence[Any]) -> list[Any]:
     """For methods that take either several numbers or one sequence."""
-    return list(values[0] if len(values) == 1 and isinstance(values[0], (list, tuple)) else values)
+    is_sequence = len(values) == 1 and isinstance(values[0], (list, tuple)) and not isinstance(values[0], Size)
+    return list(values[0] if is_sequence else values)
 
 
 def _require_tensors(*values: Any) -> None:
@@ -77,7 +86,7 @@ def read(ledger: Ledger, x: Any, weight: Tensor, dim: int, axis: int, groups: in
     channels.block()
     if isinstance(x, Flow):
         x.channels.block()
-    elif x is not UNKNOWN:
+    elif not isinstance(x, Unknown):
         require(isinstance(x, Tensor))
         ledger.pin(x)
 
@@ -87,7 +96,7 @@ def linear(ledger: Ledger, input: Any, weight: Any, bias: Any = None) -> Flow:
     require(weight.dim() == 2 and (bias is None or bias.dim() == 1))
     read(ledger, input, weight, 1, -1)
     ledger.follow(ledger.axis(weight, 0), 0, bias)
-    return Flow(ledger.axis(weight, 0), -1, len(weight), input.rank if isinstance(input, Flow) else None)
+    return Flow(ledger.axis(weight, 0), -1, len(weight), input.rank if isinstance(input, (Flow, Unknown)) else None)
 
 
 def convolution(
@@ -199,7 +208,9 @@ def _reduced(ledger: Ledger, input: Any, dim: Any = None, keepdim: Any = False, 
     return flow._replace(axis=flow.axis + later, rank=flow.rank and flow.rank - len(dims))
 
 
-def flattened(ledger: Ledger, input: Any, start_dim: Any = 0, end_dim: Any = -1) -> Flow:
+def flattened(ledger: Ledger, input: Any, start_dim: Any = 0, end_dim: Any = -1) -> Flow | Unknown:
+    if isinstance(input, Unknown) and (start_dim, end_dim) == (1, -1):
+        return Unknown(rank=2)
     flow = as_flow(ledger, input)
     start, end = _from_end(flow, start_dim), _from_end(flow, end_dim)
     # Channels that absorb later dimensions keep their nominal width. Unless those were all of size 1, the layer that
@@ -209,9 +220,12 @@ def flattened(ledger: Ledger, input: Any, start_dim: Any = 0, end_dim: Any = -1)
     return flow._replace(axis=axis, rank=flow.rank and flow.rank - (end - start))
 
 
-def _reshaped(ledger: Ledger, input: Any, *shape: Any) -> Flow:
+def _reshaped(ledger: Ledger, input: Any, *shape: Any) -> Flow | Unknown:
     """Knows two idioms: ``x.view(x.size(0), -1)``, and ``vector.view(1, -1, 1, 1)``."""
-    flow, sizes = as_flow(ledger, input), _listed(shape)
+    sizes = _listed(shape)
+    if isinstance(input, Unknown) and len(sizes) > 1 and is_inert(sizes):
+        return Unknown(rank=len(sizes))
+    flow = as_flow(ledger, input)
     if len(sizes) == 2 and isinstance(sizes[0], Size) and sizes[0].source is flow and sizes[0].dim == 0:
         require(sizes[1] == -1)
         return flattened(ledger, flow, 1)

@@ -51,7 +51,12 @@ def channel_sets(model: nn.Module) -> list[ChannelSet]:
             except Exception as error:  # a forward that meets a proxy may fail in any way
                 raise Untraceable(f"{type(error).__name__}: {error}") from error
             _walk(model, graph, ledger)
-    return ledger.sets()
+    sets = ledger.sets()
+    reached = {tensor for channels in sets for tensor, _ in channels.axes}
+    for name, param in model.named_parameters():
+        if param.dim() > 1 and param not in reached:  # a branch or method that was not traced may feed it any channels
+            raise Untraceable(f"no trace of forward reaches {name}")
+    return sets
 
 
 def _unwrapped(model: Any) -> nn.Module:
@@ -108,6 +113,8 @@ def _preserved(model: nn.Module) -> Iterator[None]:
 
 
 def _walk(model: nn.Module, graph: fx.Graph, ledger: Ledger) -> None:
+    # What forward stores on a module is an output too. Finding it may add nodes, so that comes first.
+    stored = list(_nodes_in([vars(module) for module in model.modules()], set()))
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
         values[node] = UNKNOWN
@@ -126,6 +133,16 @@ def _walk(model: nn.Module, graph: fx.Graph, ledger: Ledger) -> None:
                 values[node] = _apply(rule, ledger, args, kwargs)
             except Unsafe:
                 _block(ledger, [module, *(values[each] for each in node.all_input_nodes)])
+    _block(ledger, [values[node] for node in stored if node in values])
+
+
+def _nodes_in(value: Any, seen: set[int]) -> Iterator[fx.Node]:
+    if isinstance(value, fx.Proxy):
+        yield value.node
+    elif isinstance(value, (dict, list, tuple)) and id(value) not in seen:
+        seen.add(id(value))
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _nodes_in(each, seen)
 
 
 def _apply(rule: Rule | None, ledger: Ledger, args: Any, kwargs: Any) -> Any:

@@ -76,6 +76,17 @@ def sharing_memory():
     return model, shape
 
 
+def normalised_rows(to_rows, shape=(5, 2, 4)):
+    model, _ = through(nn.Sequential(nn.BatchNorm1d(8), nn.PReLU(8)), linears)
+    model.first = Net(nn.Identity(), lambda m, x: to_rows(x), linear())
+    return model, shape
+
+
+def storing(m, x):
+    m.kept = {"features": [x]}
+    return x
+
+
 class Centred(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return F.conv2d(x, weight - weight.mean(1, keepdim=True).cumsum(0), bias, padding=1)
@@ -84,7 +95,8 @@ class Centred(nn.Conv2d):
 PASSING = {
     "batch norm": lambda: through(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.ZeroPad2d(1))),
     "instance norm": lambda: through(nn.Sequential(nn.InstanceNorm2d(8, affine=True), nn.PReLU(8), nn.Upsample(9))),
-    "batch norm 1d": lambda: (through(nn.BatchNorm1d(8), linears)[0], (5, 8)),
+    "batch norm of flattened rows": lambda: normalised_rows(lambda x: x.flatten(1)),
+    "batch norm of viewed rows": lambda: normalised_rows(lambda x: x.view(x.size(0), -1)),
     "layer norms": lambda: through(nn.Sequential(nn.LayerNorm(8), FusedLayerNorm((8, 8)), nn.RMSNorm(8)), linears),
     "layer norm of an image": lambda: through(nn.Sequential(nn.LayerNorm((8, 8, 8)), nn.LayerNorm(8))),
     "depthwise": lambda: through(conv(groups=8)),
@@ -109,6 +121,10 @@ PASSING = {
 }
 BLOCKED = {
     "group norm": lambda: through(nn.GroupNorm(2, 8)),
+    "batch norm over the length": lambda: through(nn.BatchNorm1d(8), linears),
+    "batch norm after a view of any rank": lambda: normalised_rows(lambda x: x.view(x.shape), TOKENS),
+    "prelu over the length": lambda: through(nn.PReLU(8), linears),
+    "stored on the module": lambda: linears(storing),
     "flatten": lambda: through(nn.Flatten(), last=lambda: linear(512)),
     "unknown module": lambda: through(nn.ChannelShuffle(2)),
     "unknown function": lambda: linears(lambda m, x: x.cumsum(-1)),
@@ -180,6 +196,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.filterwarnings("error:ASP")
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=5))
 def test_any_program_keeps_its_function(steps):
     def run(m, x):
@@ -190,7 +207,9 @@ def test_any_program_keeps_its_function(steps):
 
     torch.manual_seed(0)
     norms = {"norm": nn.BatchNorm2d(8), "layer_norm": nn.LayerNorm(8)}
-    permuted(*convs(run, conv=conv(), other=conv(), linear=linear(), scale=param(8), **norms))
+    members = {"conv": conv(), "other": conv(), "linear": linear(), "scale": param(8), **norms}
+    used = {name for step in steps for name in step.__code__.co_names}
+    permuted(*convs(run, **{name: member for name, member in members.items() if name in used}))
 
 
 def test_kept_magnitude_rises_inside_a_wrapper(device):
@@ -210,6 +229,12 @@ def test_optional_arguments_are_traced_both_ways():
 
     model = Optional(linear(), None, linear())
     assert torch.equal(permuted(model, TOKENS).last.weight, model.last.weight)
+
+
+def test_a_layer_that_no_trace_reaches_stops_the_permutation():
+    model, shape = linears(lambda m, x: m.a(x) if isinstance(x, torch.Tensor) else x, a=linear())
+    with pytest.warns(UserWarning, match="reaches a.weight"):
+        permuted(model, shape)
 
 
 def test_tracing_leaves_no_mark():

@@ -79,6 +79,12 @@ def test_costs_of_other_operators(rows_of):
     assert not unshaped.keys() & {"params", "flops"}
 
 
+def test_products_in_place_or_with_an_epilogue_are_counted(rows_of):
+    total, left, right = torch.zeros(2, 5), torch.ones(2, 3), torch.ones(3, 5)
+    rows = rows_of(lambda: (total.addmm_(left, right), torch._addmm_activation(total, left, right)))
+    assert [row.get("flops") for row in rows] == [2 * 2 * 3 * 5] * 2
+
+
 def test_a_failing_forward_closes_its_range(marked, rows_of):
     def job():
         with pytest.raises(RuntimeError):

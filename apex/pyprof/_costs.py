@@ -143,7 +143,7 @@ _FUSED_ATTENTION = [
 #: An operator that calls one of these is shown as its parts.
 HEAVY = _table(
     (_product(0), "mm bmm mv dot"),
-    (_product(1), "addmm baddbmm addmv"),
+    (_product(1), "addmm addmm_ _addmm_activation baddbmm baddbmm_ addmv addmv_"),
     (_convolution, "convolution"),
     (_convolution_backward, "convolution_backward"),
     (_attention(False), " ".join(_FUSED_ATTENTION)),

@@ -75,6 +75,18 @@ def test_multiplicative_lstm(width, dtype, device):
     assert_near_both_ways(stack(x)[0], [x, *stack.parameters()], torch.stack(outputs), [leaf, *p.values()])
 
 
+@pytest.mark.parametrize(("kind", "activation"), [("ReLU", torch.relu), ("Tanh", torch.tanh)])
+def test_elman_network_with_a_projection(kind, activation, device):
+    stack, x = getattr(RNN, kind)(4, 5, 1, output_size=3).to(device), torch.randn(3, 2, 4, device=device)
+    p = {name: exact(param) for name, param in stack.rnns[0].named_parameters()}
+    outputs = [torch.zeros(2, 3, dtype=torch.float64)]
+    for frame in exact(x):
+        outputs.append(
+            activation(frame @ p["w_ih"].T + p["b_ih"] + outputs[-1] @ p["w_hh"].T + p["b_hh"]) @ p["w_ho"].T
+        )
+    assert_near_both_ways(stack(x)[0], list(stack.parameters()), torch.stack(outputs[1:]), list(p.values()))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradcheck(kind):
     model = getattr(RNN, kind)(2, 2, 2, bidirectional=True).double()

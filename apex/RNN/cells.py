@@ -1,12 +1,25 @@
 """The cells that torch lacks: an LSTM with a projected state, and the multiplicative LSTM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from apex.RNN.RNNBackend import RNNCell
+
+
+def _elman_cell(
+    activation: Callable[[Tensor], Tensor],
+    input: Tensor,
+    hidden: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+) -> Tensor:
+    """torch's own cell does the same, but in some versions refuses a projected state."""
+    return activation(functional.linear(input, w_ih, b_ih) + functional.linear(hidden, w_hh, b_hh))
 
 
 def _lstm_cell(

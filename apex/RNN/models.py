@@ -1,8 +1,10 @@
 """The five kinds of recurrent layer. Arguments are `nn.LSTM`'s, and `output_size` is its `proj_size`."""
 
+from functools import partial
+
 import torch
 
-from apex.RNN.cells import _lstm_cell, mLSTMRNNCell
+from apex.RNN.cells import _elman_cell, _lstm_cell, mLSTMRNNCell
 from apex.RNN.RNNBackend import RNNCell, bidirectionalRNN, stackedRNN
 
 
@@ -57,7 +59,7 @@ def ReLU(
     output_size: int | None = None,
 ) -> stackedRNN | bidirectionalRNN:
     """Elman's network with ReLU."""
-    cell = RNNCell(1, input_size, hidden_size, torch.rnn_relu_cell, 1, bias, output_size)
+    cell = RNNCell(1, input_size, hidden_size, partial(_elman_cell, torch.relu), 1, bias, output_size)
     return _layers(cell, num_layers, batch_first, dropout, bidirectional)
 
 
@@ -72,7 +74,7 @@ def Tanh(
     output_size: int | None = None,
 ) -> stackedRNN | bidirectionalRNN:
     """Elman's network with tanh."""
-    cell = RNNCell(1, input_size, hidden_size, torch.rnn_tanh_cell, 1, bias, output_size)
+    cell = RNNCell(1, input_size, hidden_size, partial(_elman_cell, torch.tanh), 1, bias, output_size)
     return _layers(cell, num_layers, batch_first, dropout, bidirectional)
 
 

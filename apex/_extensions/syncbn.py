@@ -74,7 +74,10 @@ def reduce_bn(grad_output: Tensor, input: Tensor, mean: Tensor, inv_std: Tensor,
     """Σ dy, Σ dy · (x − mean), and the gradients of the weight and the shift, which are empty without a weight."""
     x = _dense(input)
     mean, inv_std, wide_weight = passes.vectors("syncbn", x, mean=mean, inv_std=inv_std, weight=weight)
-    sum_dy, sum_dy_xmu = passes.gradient_sums(_like(x, "grad_output", grad_output), x, mean, inv_std, wide_weight)
+    dy = _like(x, "grad_output", grad_output)
+    if passes.memory_format(x) == torch.contiguous_format:  # torch's kernel would round partial sums to 16 bits
+        x, dy = x.to(mean.dtype), dy.to(mean.dtype)
+    sum_dy, sum_dy_xmu = passes.gradient_sums(dy, x, mean, inv_std, wide_weight)
     if weight is None:
         return [sum_dy, sum_dy_xmu, mean.new_empty(0), mean.new_empty(0)]
     return [sum_dy, sum_dy_xmu, (sum_dy_xmu * inv_std).to(weight.dtype), sum_dy.to(weight.dtype, copy=True)]

@@ -46,6 +46,13 @@ def test_the_passes_over_two_shards_make_a_batch_norm(device, dtype, shape, suff
         check([got, grad], [expected, expected_grad])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sums_are_fp32_throughout(device, dtype):
+    x, dy = torch.randn(8, 3, 9, 9).to(device, dtype), (4000 * torch.rand(8, 3, 9, 9)).to(device, dtype)
+    sum_dy = syncbn.reduce_bn(dy, x, torch.zeros(3, device=device), torch.ones(3, device=device), None)[0]
+    assert_close(sum_dy, dy.float().sum((0, 2, 3)), rtol=1e-5, atol=0)
+
+
 def test_add_and_relu(device):
     x, z, dy = torch.randn(3, 2, 4, 5, 3, device=device)
     mean, inv_std, weight, shift = vectors = torch.randn(3, 4, device=device).t()

@@ -62,6 +62,14 @@ def backward_on_kernel(grad: Tensor) -> bool:
     )
 
 
+def as_output(tensor: Tensor) -> Tensor:
+    """For a Function's result that was changed in place, or passed through a conversion that did nothing.
+
+    torch.compile in torch 2.11 would give such a result a gradient of zero. Inductor drops the copy.
+    """
+    return tensor.clone() if torch.compiler.is_compiling() else tensor
+
+
 def portable_gradients(
     portable: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad_output: Tensor
 ) -> tuple[Tensor | None, ...]:

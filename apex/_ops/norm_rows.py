@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from apex._ops.backend import as_output
+
 _library = torch.library.Library("apex", "FRAGMENT")
 _library.define(
     "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
@@ -82,7 +84,7 @@ def forward(
         rstd = torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
         y = x * rstd if weight is None else x * rstd * weight
         statistics = [rstd.flatten()]
-    return y if dtype == wide else y.to(dtype), total, torch.stack(statistics)
+    return y if dtype == wide else y.to(dtype), None if total is None else as_output(total), torch.stack(statistics)
 
 
 def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Tensor:

@@ -149,7 +149,7 @@ def test_more_than_two_billion_logits():
 
 class TestContract(OpContract):
     def module(self, device, dtype=torch.float32):
-        positives = torch.tensor([50.0], device=device)
+        positives = torch.tensor([150.0], device=device)  # keeps the loss away from π/2, where its sine is flat
         return Call(lambda x, targets: focal_loss(x, targets, positives.to(x.device), 21, 0.25, 1.5, 0.1))
 
     def inputs(self, device, dtype=torch.float32, batch=2):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex._ops.backend import as_output
 from apex.parallel import _groups
 
 _Halos = tuple[Tensor, Tensor]
@@ -133,7 +134,8 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchanger: Any, left: Tensor, right: Tensor) -> _Halos:
         ctx.exchanger = exchanger
-        return exchanger.left_right_halo_exchange(left, right)
+        from_left, from_right = exchanger.left_right_halo_exchange(left, right)
+        return as_output(from_left), as_output(from_right)
 
     @staticmethod
     def backward(ctx: Any, left: Tensor, right: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._ops.backend import takes_function
+from apex._ops.backend import as_output, takes_function
 from apex.contrib._attention import MOST_SEQUENCES, attend, hiding_bias, pad_heads
 
 # Above this, flash attention has no backward on cards with 100 KB of shared memory.
@@ -89,7 +89,7 @@ class _Flash(torch.autograd.Function):
             *qkv.unbind(1), bounds, bounds, max_s, max_s, dropout, False, False, scale=scale
         )
         spare = (torch.arange(qkv.shape[0], device=qkv.device) >= bounds[-1])[:, None, None]
-        output.masked_fill_(spare, 0)
+        output = as_output(output.masked_fill_(spare, 0))
         ctx.save_for_backward(qkv, bounds, output, log_sums, seed, offset, spare)
         ctx.max_s, ctx.dropout, ctx.scale = max_s, dropout, scale
         return output

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops import cross_entropy
+from apex._ops import backend, cross_entropy
 from apex.transformer import parallel_state
 from apex.transformer._collectives import stack_ranks
 from apex.transformer.tensor_parallel.mappings import (
@@ -42,7 +42,7 @@ class _VocabParallelCrossEntropy(torch.autograd.Function):
 
         ctx.save_for_backward(logits, columns, is_own, own_target, maximum, log_sum)
         ctx.spread, ctx.ranks = spread, ranks
-        return losses.to(logits.dtype)
+        return backend.as_output(losses.to(logits.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor, None, None]:

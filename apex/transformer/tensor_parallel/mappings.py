@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.backend import as_output
 from apex.transformer import parallel_state
 from apex.transformer._collectives import (
     gather_columns,
@@ -27,7 +28,7 @@ class _Mapping(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, move: _Move, adjoint: _Move) -> Tensor:
         ctx.reverse = adjoint, move
-        return move(tensor)
+        return as_output(move(tensor))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -16,7 +16,7 @@ from apex.contrib.optimizers import _buckets
 from apex.contrib.optimizers._buckets import Batch, Dtypes
 from apex.contrib.optimizers._ranks import Ranks
 from apex.contrib.optimizers._scaler import Scaler
-from apex.contrib.optimizers._shard import KEYS, Storage
+from apex.contrib.optimizers._shard import KEYS, MASTER, MOMENTS, Storage
 from apex.contrib.optimizers._sharded import ShardedOptimizer, Trained
 from apex.optimizers import _groups
 from apex.optimizers._base import Params
@@ -151,7 +151,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         if state_dict.get("layout") != self._layout():
             raise ValueError(
                 f"{_NAME}: the checkpoint's layout is {state_dict.get('layout')!r}, and this optimizer's"
-                f" {self._layout()!r}; give each rank its own shard, with the same number of ranks and the same model"
+                f" {self._layout()!r}; give each rank its own shard, with the same number of ranks and the same model,"
+                " frozen as it was at its first backward pass"
             )
         sizes = [shard.bucket.shard_size for shard in self._shards]
         for name, size in {"step": 1, **dict.fromkeys(_SAVED_KEYS, sum(sizes))}.items():
@@ -159,10 +160,13 @@ class DistributedFusedLAMB(ShardedOptimizer):
                 raise ValueError(f"{_NAME}: the checkpoint's {name} is not of shape ({size},); pass it as it was saved")
         parts = zip(*(state_dict[name].split(sizes) for name in _SAVED_KEYS), strict=True)
         for shard, (master, *moments) in zip(self._shards, parts, strict=True):
-            # Whether a frozen bucket is loaded must not depend on the rank: its next step would be collective.
-            if shard.tensors or shard.bucket.select().slots:
-                for key, part in zip(KEYS, (master, *moments), strict=True):
-                    shard.write(key, part)
+            is_trained = bool(shard.bucket.select().slots)
+            if is_trained or shard.tensors or any(moment.any() for moment in moments):
+                for key, moment in zip(MOMENTS, moments, strict=True):
+                    shard.write(key, moment)
+            # A master that goes into the parameters is gathered, which must not depend on this rank's moments.
+            if is_trained or MASTER in shard.tensors:
+                shard.write(MASTER, master)
         self._step.copy_(state_dict["step"])
 
     def _lazy_init_stage1(self) -> None:

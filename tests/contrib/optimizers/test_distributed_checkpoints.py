@@ -139,6 +139,29 @@ def resume_lamb(device):
     return {key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in saved.items()}
 
 
+def resume_lamb_while_frozen():
+    def step(optimizer, params):
+        # The last rank's shard never has a gradient, so only the first has moments to show for its training.
+        sum((param[:2].float() ** 2).sum() for param in params).backward()
+        optimizer.step()
+
+    params = [torch.tensor([1, 2, 3, 4], dtype=dtype, requires_grad=True) for dtype in (F32, BF16)]
+    optimizer = DistributedFusedLAMB(params, lr=0.1)
+    step(optimizer, params)
+    copies = [param.detach().clone() for param in params]
+    resumed = DistributedFusedLAMB(copies, lr=0.1)
+    for _ in range(2):
+        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    step(optimizer, params)
+    step(resumed, [param.requires_grad_() for param in copies])
+    assert_equal(*(each.state_dict() | {"layout": 0} for each in (resumed, optimizer)))
+    assert_equal(copies, params)
+
+
+def test_lamb_loads_the_state_of_parameters_that_are_frozen_for_now(processes):
+    processes.run(2, resume_lamb_while_frozen)
+
+
 def refuse_lamb_shards(shards):
     optimizer = DistributedFusedLAMB(awkward_params("cpu", [F32, BF16]))
     own = shards[dist.get_rank()]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree
 
-from apex.parallel._buckets import Bucket, into_buckets
+from apex.parallel._buckets import Bucket, into_buckets, receive
 
 
 @dataclass
@@ -132,8 +132,7 @@ class BackwardReducer:
         for index in (*unsent, *(sorted(current.outdated) if options.overlap else ())):
             self._send(current, index)
         factor = options.predivide / dist.get_world_size() if options.average else 1.0
-        flats = [bucket.receive(factor, options.as_views) for bucket in self._buckets]
-        self.flat_grads = [flat for flat in flats if flat is not None]
+        self.flat_grads = receive(self._buckets, factor, options.as_views)
 
 
 def _on_gradient(reference: "weakref.ref[BackwardReducer]", index: int, param: Tensor) -> None:

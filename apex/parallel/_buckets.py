@@ -25,18 +25,17 @@ class Bucket:
         dtype = torch.promote_types(params[0].dtype, torch.float32) if in_fp32 else params[0].dtype
         self._message, self._slots = _flat_like(params, dtype, _ALIGNMENT, spare=len(params))
         self._counts = self._message[-len(params) :]
+        self._ones = params[0].new_ones(len(params))
         self._work: Any = None
 
     @torch.no_grad()
     def send(self, factor: float) -> None:
         """Starts summing factor * gradient, and leaves the gradients as they are."""
         self._wait()
-        grads, slots = [], []
-        self._counts.fill_(1)
+        grads, slots, absent = [self._ones], [self._counts], []
         for index, (param, slot) in enumerate(zip(self.params, self._slots, strict=True)):
             if (grad := param.grad) is None:
-                slot.zero_()
-                self._counts[index].zero_()
+                absent += [slot, self._counts[index]]
             elif grad.is_sparse:
                 raise RuntimeError(
                     f"apex.parallel: a parameter of shape {tuple(param.shape)} has a sparse gradient; pass sparse=False"
@@ -45,34 +44,52 @@ class Bucket:
             else:
                 grads.append(grad)
                 slots.append(slot)
-        self._scale(grads, slots, factor)
+        # This holds up backward, and one call of torch's takes the host less time than packing a table would.
+        torch._foreach_copy_(slots, grads)
+        if absent:
+            torch._foreach_zero_(absent)
+        if factor != 1:
+            self._message[: -len(self.params)].mul_(factor)
         self._work = dist.all_reduce(self._message, async_op=True)
 
-    @torch.no_grad()
-    def receive(self, factor: float, as_views: bool = False) -> Tensor | None:
-        """Makes each gradient factor * sum. With `as_views` they lie in a new flat tensor, which is returned."""
+    def sums(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The parameters for which any rank had a gradient, and the sum for each."""
         self._wait()
-        params, slots, flat = self.params, self._slots, None
-        if any(param.grad is None for param in params):
-            used = [index for index, count in enumerate(self._counts.tolist()) if count]
-            params, slots = [params[index] for index in used], [slots[index] for index in used]
-        if as_views and params:
-            flat, views = _flat_like(params, params[0].dtype)
-            for param, view in zip(params, views, strict=True):
-                param.grad = view
-        self._scale(slots, [_grad_of(param) for param in params], factor)
-        return flat
+        if all(param.grad is not None for param in self.params):
+            return self.params, self._slots
+        used = [index for index, count in enumerate(self._counts.tolist()) if count]
+        return [self.params[index] for index in used], [self._slots[index] for index in used]
 
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work is not None:
             work.wait()
 
-    @staticmethod
-    def _scale(sources: list[Tensor], targets: list[Tensor], factor: float) -> None:
-        if sources:
-            operands = Operands([sources, targets], [1], lambda row, _: f"a gradient of shape {sources[row].shape}")
-            arithmetic.scale(operands, factor)
+
+@torch.no_grad()
+def receive(buckets: Sequence[Bucket], factor: float, as_views: bool = False) -> list[Tensor]:
+    """Makes each gradient factor * sum. With `as_views` they lie in new flat tensors, which are returned."""
+    flats = []
+    # One launch for all but the last bucket, which may still be on its way meanwhile.
+    for batch in (buckets[:-1], buckets[-1:]):
+        sums: list[Tensor] = []
+        grads: list[Tensor] = []
+        for params, slots in map(Bucket.sums, batch):
+            if as_views and params:
+                flat, views = _flat_like(params, params[0].dtype)
+                flats.append(flat)
+                for param, view in zip(params, views, strict=True):
+                    param.grad = view
+            sums += slots
+            grads += map(_grad_of, params)
+        _scale(sums, grads, factor)
+    return flats
+
+
+def _scale(sources: list[Tensor], targets: list[Tensor], factor: float) -> None:
+    if sources:
+        operands = Operands([sources, targets], [1], lambda row, _: f"a gradient of shape {sources[row].shape}")
+        arithmetic.scale(operands, factor)
 
 
 def into_buckets(params: Iterable[Tensor], size: float, in_fp32: bool = False) -> list[Bucket]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from apex._ops import collectives
 from apex.parallel import _groups
 from apex.parallel._backward import BackwardReducer, Options
-from apex.parallel._buckets import into_buckets
+from apex.parallel._buckets import into_buckets, receive
 
 __all__ = ["DistributedDataParallel", "Reducer", "flat_dist_call"]
 
@@ -122,8 +122,7 @@ class Reducer:
         buckets = into_buckets((param for param in self.module.parameters() if param.requires_grad), math.inf)
         for bucket in buckets:
             bucket.send(1.0)
-        for bucket in buckets:
-            bucket.receive(1 / world)
+        receive(buckets, 1 / world)
 
 
 def flat_dist_call(

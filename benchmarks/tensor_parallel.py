@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex.transformer import parallel_state, tensor_parallel
-from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, verdict, wall_time
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
 PRODUCTS = [(2048, 1024, 4096), (8192, 4096, 4096), (4096, 16384, 4096)]  # tokens, inputs, outputs
@@ -37,16 +37,12 @@ def extra_megabytes(job: Job) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"
-
-
 def linear_row(kind: type[nn.Module], tokens: int, inputs: int, outputs: int) -> list[str]:
     layer, peer = kind(inputs, outputs, params_dtype=DTYPE), nn.Linear(inputs, outputs, device=DEVICE, dtype=DTYPE)
     peer.load_state_dict(layer.state_dict())  # a GEMM's speed depends on its data
     x, dy = random(tokens // 4, 4, inputs).requires_grad_(), random(tokens // 4, 4, outputs)
     ours, theirs = side_by_side(
-        lambda job: wall_time(job, calls=10, repeats=3),
+        lambda job: wall_time(job, calls=20, repeats=5),
         lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], dy),
         lambda: torch.autograd.grad(peer(x), [x, *peer.parameters()], dy),
     )

@@ -117,6 +117,7 @@ class _ParallelLinear(_ShardedLayer):
     input_size: int
     output_size: int
     bias: nn.Parameter | None
+    gradient_accumulation_fusion: bool
 
     def _finish(self, bias: bool, keep_master_weight: bool, accumulation_in_fp16: bool | None) -> None:
         if accumulation_in_fp16 is not None:
@@ -134,6 +135,11 @@ class _ParallelLinear(_ShardedLayer):
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}, shard={list(self.weight.shape)}"
+
+    def _product(self, input_: Tensor, bias: Tensor | None) -> Tensor:
+        """Without communication."""
+        fusion = self.gradient_accumulation_fusion
+        return linear_with_grad_accumulation_and_async_allreduce(input_, self.weight, bias, fusion, False, False)
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -181,9 +187,11 @@ class ColumnParallelLinear(_ParallelLinear):
         """The output, and the bias if `skip_bias_add` has left it out."""
         if self.sequence_parallel_enabled and self.gather_output:
             raise AssertionError("sequence_parallel_enabled=True needs gather_output=False")
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        if parallel_state.get_tensor_model_parallel_world_size() == 1:
+            return self._product(input_, added), returned
         if not (self.async_tensor_model_parallel_allreduce or self.sequence_parallel_enabled):
             input_ = mappings.copy_to_tensor_model_parallel_region(input_)
-        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
         output = linear_with_grad_accumulation_and_async_allreduce(
             input_,
             self.weight,
@@ -243,7 +251,3 @@ class RowParallelLinear(_ParallelLinear):
         else:
             output = mappings.reduce_from_tensor_model_parallel_region(self._product(input_, None))
         return output if added is None else output + added.to(output.dtype), returned
-
-    def _product(self, input_: Tensor, bias: Tensor | None) -> Tensor:
-        fusion = self.gradient_accumulation_fusion
-        return linear_with_grad_accumulation_and_async_allreduce(input_, self.weight, bias, fusion, False, False)

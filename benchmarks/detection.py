@@ -31,7 +31,7 @@ PRODUCTS = [  # M, N, K
 ]
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 CANDIDATES: dict[str, Product] = {
-    "apex's kernels": index_mul_2d,
+    "apex": index_mul_2d,
     "in1[idx1]": lambda in1, in2, index: in1[index] * in2,
     "index_select": lambda in1, in2, index: in1.index_select(0, index) * in2,
     "embedding": lambda in1, in2, index: functional.embedding(index, in1) * in2,

@@ -17,6 +17,8 @@ _library.impl("gather_multiply", lambda *args: None, "Meta")
 _library.impl("scatter_multiply", lambda *args: None, "Meta")
 
 _CHUNK = 128  # kChunk
+# On an H100 the sort costs 45 µs however few the rows, in which torch's atomic additions take this many elements.
+_LEAST_TO_SORT = 3 << 20
 
 
 def gather(table: Tensor, values: Tensor, index: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ def gather(table: Tensor, values: Tensor, index: Tensor) -> Tensor:
 
 def scatter(first: Tensor, second: Tensor, index: Tensor, table_rows: int) -> Tensor:
     """A table whose row m is the sum of ``first * second`` over the rows where the index is m."""
-    if _on_kernel(first, second, index):
+    if _on_kernel(first, second, index) and _is_worth_sorting(first):
         return _Scatter.apply(first, second, index, table_rows)
     products = _widen(first) * second
     return products.new_zeros(table_rows, first.shape[1]).index_add(0, index, products).to(first.dtype)
@@ -41,6 +43,10 @@ def _on_kernel(first: Tensor, second: Tensor, index: Tensor) -> bool:
         return False
     with torch.no_grad():  # either may be a batch of gradients; create_graph is no obstacle here
         return backend.backward_on_kernel(first) and backend.backward_on_kernel(second)
+
+
+def _is_worth_sorting(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.numel() >= _LEAST_TO_SORT or torch.are_deterministic_algorithms_enabled()
 
 
 def _widen(x: Tensor) -> Tensor:

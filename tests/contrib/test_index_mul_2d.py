@@ -4,9 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from apex._ops import index_mul
 from apex.contrib.index_mul_2d import index_mul_2d
 from tests.op_contract import KERNEL_DTYPES, Call, NativeCalls, OpContract, error_of, misaligned, run
 from tests.reference.comparison import TOLERANCE, assert_matches, strided
+
+
+@pytest.fixture(autouse=True)
+def _sort_at_any_size(monkeypatch):
+    """The inputs here are too few to reach the sorting kernel by themselves."""
+    monkeypatch.setattr(index_mul, "_LEAST_TO_SORT", 0)
 
 
 def check(index, table_rows, width, device, dtype, **options):
@@ -25,6 +32,14 @@ def check(index, table_rows, width, device, dtype, **options):
 )
 def test_values(device, dtype, table_rows, rows, width):
     check(torch.randint(table_rows, (rows,)), table_rows, width, device, dtype)
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_few_rows_go_without_the_sort(device, dtype, monkeypatch):
+    monkeypatch.undo()
+    with NativeCalls() as native:
+        check(torch.randint(3, (2000,)), 3, 8, device, dtype)
+    assert not [op for op, _ in native.calls if "scatter" in str(op)]
 
 
 @pytest.mark.parametrize("table_rows", [2**15 - 1, 2**15, 70_000])

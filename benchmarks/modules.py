@@ -174,11 +174,11 @@ def legacy() -> Iterator[Row]:
         target.copy_(source)
     yield difference("`RNN.LSTM` equals `nn.LSTM`, in float64", ours(x)[0], theirs(x)[0])
 
-    linear = nn.Linear(64, 64).to(x)
-    normed, peer = apply_weight_norm(copy.deepcopy(linear)), nn.utils.parametrizations.weight_norm(linear)
+    linear = nn.Linear(64, 64).to(x)  # the peer runs on the CPU: torch's CUDA kernel is exact only to fp32
+    normed, peer = apply_weight_norm(copy.deepcopy(linear)), nn.utils.parametrizations.weight_norm(linear.cpu())
     normed.get_parameter("weight_g").mul_(2)
     peer.get_parameter("parametrizations.weight.original0").mul_(2)
-    yield difference("Weight norm equals torch's, in float64", normed(x), peer(x))
+    yield difference("Weight norm equals torch's, in float64", normed(x).cpu(), peer(x.cpu()))
 
     with torch.profiler.profile(record_shapes=True) as profile:
         (x[0] @ x[1].T).cpu()

@@ -138,6 +138,20 @@ def clip_like_torch():
     torch.testing.assert_close(whole_of(p.grad for p in sharded.parameters()), [p.grad for p in whole.parameters()])
 
 
+def clip_partial_sums():
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    param = DTensor.from_local(torch.zeros(2), mesh, [Replicate()]).requires_grad_()
+    param.grad = DTensor.from_local(torch.tensor([1.5, 2.0]), mesh, [Partial()])
+    assert clip_grad_norm_(param, 1.0).full_tensor() == 5
+    torch.testing.assert_close(param.grad.full_tensor(), torch.tensor([0.6, 0.8]))
+
+
+def test_clips_gradients_that_are_partial_sums(processes):
+    processes.run(2, clip_partial_sums)
+
+
 def overflow_on_one_rank():
     for options, scaled in [({"max_grad_norm": 1.0}, False), ({}, True)]:
         _, model = twin_networks(dist.init_device_mesh("cpu", (2,)))

@@ -1,6 +1,7 @@
 """`torch.nn.utils.clip_grad_norm_`, fused."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ def clip_grad_norm_(
     if float(norm_type) == 2 and not any(map(Tensor.is_complex, grads)):
         operands = Operands([grads], [0], lambda row, _: f"clip_grad_norm_: gradient {row}")
     if operands is None or operands.has_wrappers:
+        for param in params:
+            _finish_reduction(param)
         return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
     norm = arithmetic.total_norm([arithmetic.norms(operands)])
     if error_if_nonfinite and not norm.isfinite():
@@ -38,3 +41,10 @@ def clip_grad_norm_(
         mesh, *others = {getattr(grad, "device_mesh", None) for grad in grads}
         return norm if others else shards.replicated(norm, mesh)
     return norm
+
+
+def _finish_reduction(param: Tensor) -> None:
+    """torch 2.10 finds the norm of a DTensor that is still a partial sum, and then leaves it unscaled."""
+    grad: Any = param.grad
+    if type(grad) is shards.dtensor_type() and any(placement.is_partial() for placement in grad.placements):
+        param.grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]

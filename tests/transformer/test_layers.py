@@ -224,3 +224,11 @@ def test_attribute_helpers():
     assert vars(target) == {"partition_stride": 2}
     layers.set_defaults_if_not_set_tensor_model_parallel_attributes(target)
     assert vars(target) == {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 2}
+
+
+def test_a_layer_with_a_closure_for_its_initialiser_can_be_saved(one_rank):
+    layer = ColumnParallelLinear(4, 6, init_method=lambda weight: weight.fill_(2))
+    twin = pickle.loads(pickle.dumps(layer))
+    assert_close(twin.state_dict(), layer.state_dict())
+    with pytest.raises(RuntimeError, match="cannot be pickled"):
+        twin.reset_parameters()

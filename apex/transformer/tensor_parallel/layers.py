@@ -1,5 +1,6 @@
 """The embedding and the linear layers whose weights are cut among the tensor-parallel ranks."""
 
+import pickle
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,13 @@ __all__ = [
 _InitMethod = Callable[[Tensor], object]
 
 
+def _lost_init_method(weight: Tensor) -> None:
+    raise RuntimeError(
+        "this layer is a copy of one whose init_method cannot be pickled; reset the original's parameters, or pass a"
+        " module-level function or a functools.partial"
+    )
+
+
 class _ShardedLayer(TaggedModule):
     """Holds this rank's shard of a matrix that is cut along `_partition_dim`."""
 
@@ -51,6 +59,15 @@ class _ShardedLayer(TaggedModule):
         if device.type != "meta":
             device = torch.device("cpu") if on_cpu else current_device()
         self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Megatron's initialisers are closures, which cannot be pickled."""
+        state = super().__getstate__()
+        try:
+            pickle.dumps(self._init_method)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            state["_init_method"] = _lost_init_method
+        return state
 
     def _parameter_tags(self) -> dict[str, dict[str, Any]]:
         return {"weight": partition_tags(True, self._partition_dim, self._stride)}

@@ -88,8 +88,8 @@ class Stash(MasterWeights):
         self.note_agreement()
 
     @torch._disable_dynamo
-    def begin(self, scaling: Scaling, claimed: set[Tensor]) -> None:
-        """Before backward. `claimed` collects parameters, so that one in two optimizers is unscaled once."""
+    def begin(self, scaling: Scaling, claimed: set[int]) -> None:
+        """Before backward. `claimed` collects parameters' ids, so that one in two optimizers is unscaled once."""
         if self.scaling is None:
             self.prepare_masters()
             self._set_grads_aside(claimed)
@@ -98,12 +98,13 @@ class Stash(MasterWeights):
             _gradients.multiply((model for _, model, _ in self._earlier), scaling.scale / self.scaling.scale)
         self.scaling = scaling
 
-    def _set_grads_aside(self, claimed: set[Tensor]) -> None:
+    def _set_grads_aside(self, claimed: set[int]) -> None:
+        models = self._model_of
         for owner in master_params(self.optimizer):
-            if owner in claimed:
+            if id(owner) in claimed:
                 continue
-            claimed.add(owner)
-            model, earlier = self._model_of.get(owner, owner), owner.grad
+            claimed.add(id(owner))
+            model, earlier = models.get(owner, owner) if models else owner, owner.grad
             if model is owner and earlier is not None and earlier._is_view():
                 earlier = earlier.clone()  # DistributedDataParallel is about to reuse the bucket that it lies in
             model.grad = None

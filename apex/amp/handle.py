@@ -91,7 +91,7 @@ def _scaled(
     scaled_loss = loss.float() * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)
     scaling = Scaling(scaler, loss_id, scale, scaler._revision)
     fresh = [stash for stash in stashes if stash.scaling is None]
-    claimed: set[Tensor] = set()
+    claimed: set[int] = set()
     try:
         for stash in stashes:
             stash.begin(scaling, claimed)

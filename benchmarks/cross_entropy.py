@@ -7,6 +7,7 @@ from torch import Tensor
 
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from benchmarks.compare import Case, from_liger, main
+from benchmarks.versus import dtype_name
 
 SMOOTHING, PADDING = 0.1, -100
 
@@ -19,7 +20,7 @@ def case(rows: int, classes: int, dtype: torch.dtype = torch.bfloat16, compile: 
         return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=SMOOTHING)
 
     return Case(
-        f"{rows}×{classes}, {str(dtype).removeprefix('torch.')}",
+        f"{rows}×{classes}, {dtype_name(dtype)}",
         torch.randn(rows, classes, device="cuda", dtype=dtype),
         (1, 3),
         lambda logits: SoftmaxCrossEntropyLoss.apply(logits, labels, SMOOTHING, PADDING),

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 from benchmarks import shapes
-from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import (
+    Job,
+    copy_bandwidth,
+    device_time,
+    markdown_table,
+    output_folder,
+    publish,
+    verdict,
+    wall_time,
+)
 
 Clock = Callable[[Job], float]
 Build = Callable[[list[Tensor]], Job]
@@ -157,9 +166,9 @@ def row_of(result: Result) -> list[str]:
 
     target = ""
     if case.least_share and floor:
-        target = f"{case.least_share:.0%}: {'met' if floor / ours >= case.least_share else 'missed'}"
+        target = f"{case.least_share:.0%}: {verdict(floor / ours >= case.least_share)}"
     if case.least_speedup and peer:
-        target = f"{case.least_speedup}×: {'met' if peer / ours >= case.least_speedup else 'missed'}"
+        target = f"{case.least_speedup}×: {verdict(peer / ours >= case.least_speedup)}"
     speedup = f"{peer / ours:.2f}×" if peer else ""
     memory = "" if extra is None else f"{extra / 1000:.0f}"
     return [case.name, f"{floor:,.0f}" if floor else "", timed(ours), timed(peer), speedup, target, memory]

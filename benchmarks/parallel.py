@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
 
 from apex.parallel import DistributedDataParallel, SyncBatchNorm
-from benchmarks.measure import Job, markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import Job, markdown_table, output_folder, publish, verdict, wall_time
 
 TARGET = 1.05
 # Width, layers and tokens. The first is bound by the GPU, the second by its gradients' size, the third by the host.
@@ -28,7 +28,7 @@ def in_turns(jobs: list[Job], calls: int) -> list[float]:
 def row(name: str, times: list[float]) -> list[str]:
     """`times` ends with torch's and ours."""
     ratio = times[-1] / times[-2]
-    return [name, *(f"{time:.0f}" for time in times), f"{ratio:.2f}", "met" if ratio <= TARGET else "missed"]
+    return [name, *(f"{time:.0f}" for time in times), f"{ratio:.2f}", verdict(ratio <= TARGET)]
 
 
 def training_pass(model: nn.Module, x: Tensor) -> Job:

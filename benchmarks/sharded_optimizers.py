@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from apex.contrib.optimizers import DistributedFusedAdam, DistributedFusedLAMB
 from apex.optimizers import FusedAdam, FusedLAMB
 from benchmarks import shapes
-from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, verdict, wall_time
 
 Build = Callable[[list[Tensor]], Optimizer]
 
@@ -107,8 +107,8 @@ def make_params(sizes: shapes.Shapes, dtype: torch.dtype, distributed: bool = Fa
     return [param.requires_grad_() for param in params]
 
 
-def verdict(ratio: float, most: float) -> str:
-    return f"{most}×: {'met' if ratio <= most else 'missed'}"
+def against_limit(ratio: float, most: float) -> str:
+    return f"{most}×: {verdict(ratio <= most)}"
 
 
 def time_row(case: Case) -> list[str]:
@@ -117,7 +117,7 @@ def time_row(case: Case) -> list[str]:
         return case.clock(case.job(build(params), params))
 
     ours, peer = time_of(case.ours, case.distributed), time_of(case.peer, False)
-    target = verdict(ours / peer, MOST_TIME) if case.has_target else ""
+    target = against_limit(ours / peer, MOST_TIME) if case.has_target else ""
     return [case.name, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}×", target]
 
 
@@ -150,7 +150,7 @@ def state_rows() -> Iterator[list[str]]:
             f"{held / 1e6:,.1f}",
             f"{whole / ranks / 1e6:,.1f}",
             f"{ratio:.4f}×",
-            verdict(ratio, MOST_STATE),
+            against_limit(ratio, MOST_STATE),
         ]
 
 

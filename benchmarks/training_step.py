@@ -13,7 +13,7 @@ import torch
 
 import apex
 from apex.optimizers import FusedAdam
-from benchmarks.measure import markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import markdown_table, output_folder, publish, verdict, wall_time
 
 DEVICE = "cuda"
 LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-4, 0.01, 1.0
@@ -189,7 +189,7 @@ def _targets(results: dict[Row, Result]) -> str:
         cells = ["", "", "not run"]
         if (workload, setup) in results and (workload, peer) in results:
             ours, bound = getattr(results[workload, setup], figure), multiple * getattr(results[workload, peer], figure)
-            cells = [f"{ours:.4g}", f"{bound:.4g}", "met" if ours <= bound else "missed"]
+            cells = [f"{ours:.4g}", f"{bound:.4g}", verdict(ours <= bound)]
         lines.append([workload.name, f"{figure.replace('_', ' ')}: {multiple:.0%} of {peer.__doc__}", *cells])
     return markdown_table(["Model", "Target, at most", "apex", "Bound", "Result"], lines)
 

@@ -70,7 +70,7 @@ class FusedOptimizer(CheckpointedOptimizer):
             raise ValueError(f"{name}: seed is {seed!r}; give an integer")
         self.capturable, self.master_weights, self.bf16_mode = capturable, master_weights, bf16_mode
         self._set_grad_none = set_grad_none
-        self.defaults = defaults | ({"rounding_seed": int(seed)} if bf16_mode == "stochastic" else {})
+        self.defaults = defaults | ({"rounding_seed": int(seed)} if self._rounds_by_chance() else {})
         self.max_grad_norm = max_grad_norm
         self._checked_limit()
         super().__init__(params, self.defaults)
@@ -110,7 +110,7 @@ class FusedOptimizer(CheckpointedOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # else torch's error is the right one
             self._check_settings(type(self).__name__, self.defaults | param_group)
-            if self.bf16_mode == "stochastic":
+            if self._rounds_by_chance():
                 param_group.setdefault("rounding_seed", self.defaults["rounding_seed"] + (len(self.param_groups) << 32))
         super().add_param_group(param_group)
         self._place_settings(self.param_groups[-1])
@@ -156,7 +156,7 @@ class FusedOptimizer(CheckpointedOptimizer):
         for key in self._moment_keys(group):
             if state.get(key) is None:
                 _state.check_not_capturing(type(self).__name__, param)
-                state[key] = torch.zeros_like(param, dtype=self._moment_dtype(key, param))
+                state[key] = torch.zeros_like(param, dtype=self._dtype_of_moment(key, param))
 
     @outside_graphs
     def _fused_step(self, scaler: Any) -> None:
@@ -173,13 +173,13 @@ class FusedOptimizer(CheckpointedOptimizer):
 
         if self._counts_steps():
             self._count_step(jobs, skip)
+        stochastic = (self.bf16_mode == "stochastic", self.moment_dtype == torch.bfloat16)
         for job in jobs:
             group = job.group
             count = group["step"] if self._counts_steps() else 1
-            seed = (
-                group.get("rounding_seed", self.defaults["rounding_seed"]) if self.bf16_mode == "stochastic" else None
-            )
-            self._apply_rule(job, Step(group["lr"], count, factor, 0.0 if skip is None else skip, store_grad, seed))
+            seed = group.get("rounding_seed", self.defaults["rounding_seed"]) if any(stochastic) else 0
+            step = Step(group["lr"], count, factor, 0.0 if skip is None else skip, store_grad, *stochastic, seed)
+            self._apply_rule(job, step)
 
     def _count_step(self, jobs: list[Job], skip: Tensor | None) -> None:
         on_host = [job for job in jobs if not isinstance(job.group.get("step"), Tensor)]
@@ -237,11 +237,12 @@ class FusedOptimizer(CheckpointedOptimizer):
         columns += moments or [None]
         written = range(0 if store_grad else 1, len(columns))
         operands = Operands(columns, written, describe, self.bf16_mode == "remainder")
-        if self.bf16_mode != "nearest" and operands.has_wrappers:
-            raise RuntimeError(
-                f"{name}: group {number} has tensor subclasses, or DTensors placed unlike their gradients, which"
-                f" bf16_mode={self.bf16_mode!r} cannot round; use master_weights=True"
-            )
+        if operands.has_wrappers:
+            refusal = f"{name}: group {number} has tensor subclasses, or DTensors placed unlike their gradients, which"
+            if self.bf16_mode != "nearest":
+                raise RuntimeError(f"{refusal} bf16_mode={self.bf16_mode!r} cannot round; use master_weights=True")
+            if self.moment_dtype == torch.bfloat16:
+                raise RuntimeError(f"{refusal} moment_dtype={self.moment_dtype} cannot round; leave that option out")
         return Job(group, states, operands)
 
     def _gradients_of(self, params: list[Tensor]) -> list[Tensor | None]:

@@ -13,7 +13,7 @@ from apex.optimizers._state import MASTER, REMAINDER, State
 
 
 class CheckpointedOptimizer(Optimizer):
-    """Writes upstream's checkpoint form, and reads it or torch's without narrowing any state."""
+    """Writes upstream's checkpoint form, and reads it or torch's without narrowing any state unasked."""
 
     #: Per-element state, and whether each is kept in fp32 even beside a plain 16-bit parameter.
     _moment_widths: ClassVar[Mapping[str, bool]]
@@ -27,6 +27,8 @@ class CheckpointedOptimizer(Optimizer):
     capturable: bool
     master_weights: bool
     bf16_mode: str
+    #: bf16 in a class that offers narrow moments and was asked for them.
+    moment_dtype = torch.float32
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name in self._pickled_attributes}
@@ -46,9 +48,12 @@ class CheckpointedOptimizer(Optimizer):
         with before, after:
             super().load_state_dict(state_dict)
 
+    def _rounds_by_chance(self) -> bool:
+        return self.bf16_mode == "stochastic" or self.moment_dtype == torch.bfloat16
+
     def _counts_steps(self) -> bool:
         """Stochastic rounding needs a count even where the rule does not."""
-        return self._has_count or self.bf16_mode == "stochastic"
+        return self._has_count or self._rounds_by_chance()
 
     def _has_master(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype in _state.HALF_DTYPES
@@ -56,7 +61,12 @@ class CheckpointedOptimizer(Optimizer):
     def _has_remainder(self, param: Tensor) -> bool:
         return self.bf16_mode == "remainder" and param.dtype == torch.bfloat16
 
-    def _moment_dtype(self, key: str, param: Tensor) -> torch.dtype:
+    def _has_narrow_moments(self, param: Tensor) -> bool:
+        return self.moment_dtype == torch.bfloat16 and param.dtype != torch.float64
+
+    def _dtype_of_moment(self, key: str, param: Tensor) -> torch.dtype:
+        if self._has_narrow_moments(param):
+            return self.moment_dtype
         precise = self._has_master(param) or (self.bf16_mode != "nearest" and param.dtype == torch.bfloat16)
         return _state.wide_dtype(param) if self._moment_widths[key] or precise else param.dtype
 
@@ -124,9 +134,10 @@ class CheckpointedOptimizer(Optimizer):
             if unused.get(key) or (value is None and key in self._moment_widths):
                 continue
             if isinstance(value, Tensor):
-                value = _state.placed(
-                    value, param, self._moment_dtype(key, param) if key in self._moment_widths else None
-                )
+                dtype = self._dtype_of_moment(key, param) if key in self._moment_widths else None
+                if dtype is not None and self._has_narrow_moments(param):
+                    value = value.to(dtype)
+                value = _state.placed(value, param, dtype)
             result[key] = value
         return result
 

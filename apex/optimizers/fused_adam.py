@@ -4,6 +4,7 @@ import warnings
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import rules, update_functions
@@ -14,7 +15,7 @@ from apex.optimizers._state import State
 
 
 class FusedAdam(FusedOptimizer):
-    """`torch.optim.AdamW`, or with `adam_w_mode=False` `torch.optim.Adam`, with fp32 moments.
+    """`torch.optim.AdamW`, or with `adam_w_mode=False` `torch.optim.Adam`, by default with fp32 moments.
 
     Args:
         bias_correction: whether the moments are divided by 1 - beta ** step.
@@ -24,10 +25,11 @@ class FusedAdam(FusedOptimizer):
         max_grad_norm: clips the joint norm of all gradients inside the step, and skips it if that is not finite.
         bf16_mode: "remainder" keeps 16 more bits of each bf16 parameter; "stochastic" rounds it by chance.
         seed: for stochastic rounding.
+        moment_dtype: torch.bfloat16 halves the state. The moments are then rounded by chance, so they still decay.
     """
 
     _moment_widths = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
-    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adam_w_mode")
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adam_w_mode", "moment_dtype")
 
     multi_tensor_adam = staticmethod(update_functions.multi_tensor_adam)
     multi_tensor_adam_capturable = staticmethod(update_functions.multi_tensor_adam_capturable)
@@ -50,8 +52,12 @@ class FusedAdam(FusedOptimizer):
         max_grad_norm: float | None = None,
         bf16_mode: Bf16Mode = "nearest",
         seed: int = 0,
+        moment_dtype: torch.dtype = torch.float32,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
+        if moment_dtype not in (torch.float32, torch.bfloat16):  # squared gradients would underflow in fp16
+            raise ValueError(f"FusedAdam: moment_dtype is {moment_dtype!r}; choose torch.float32 or torch.bfloat16")
+        self.moment_dtype = moment_dtype
         self.adam_w_mode = int(bool(adam_w_mode))
         defaults = {
             "lr": lr,

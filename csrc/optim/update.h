@@ -58,12 +58,6 @@ struct RulePass : PassDefaults {
     }
     return next;
   }
-
-  template <class Tile>
-  APEX_HD static void store_state(Tile& tile, const Proposal<Tile::kLanes, Rule::kStates>& next) {
-    APEX_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) tile.store(kFirstState + k, next.state[k]);
-  }
 };
 
 // param -= lr * ratio * direction. The ratio is that of two given norms, or 1 if either is zero.
@@ -71,7 +65,7 @@ template <class Rule>
 struct Update : RulePass<Rule> {
   static constexpr int kUsualColumns = 1 << kGrad | 1 << kParam | ((1 << Rule::kStates) - 1) << kFirstState;
   float rate;
-  bool store_grad, stochastic;
+  bool store_grad, stochastic_param, stochastic_state;
   uint32_t noise_key;
 
   APEX_HD explicit Update(ArgumentReader& in) : RulePass<Rule>(in), rate(in.number()) {
@@ -79,18 +73,33 @@ struct Update : RulePass<Rule> {
     const float direction_norm = in.number();
     if (param_norm != 0 && direction_norm != 0) rate *= param_norm / direction_norm;
     store_grad = in.flag();
+    stochastic_param = in.flag();
+    stochastic_state = in.flag();
     const int32_t seed = static_cast<int32_t>(in.number());
-    stochastic = seed >= 0;
     const uint32_t step_key = random_bits(mix(static_cast<uint32_t>(seed)), bits_of(this->step));
     const float first_row = in.number();  // of this table, in the caller's lists
     noise_key = random_bits(step_key, static_cast<uint32_t>(first_row) + static_cast<uint32_t>(in.row));
   }
 
   template <class Tile>
+  APEX_HD static void store(Tile& tile, int column, Lanes<Tile::kLanes> values, bool stochastic, uint32_t key) {
+    if (stochastic && tile.row.format[column] == Format::kBFloat16) {
+      APEX_UNROLL
+      for (int lane = 0; lane < Tile::kLanes; ++lane) {
+        values[lane] = round_stochastically(values[lane], random_bits(key, tile.index(lane)));
+      }
+    }
+    tile.store(column, values);
+  }
+
+  template <class Tile>
   APEX_HD void operator()(Tile& tile) const {
     const auto next = this->propose(tile);
     if (store_grad) tile.store(kGrad, next.grad);
-    this->store_state(tile, next);
+    APEX_UNROLL
+    for (int k = 0; k < Rule::kStates; ++k) {
+      store(tile, kFirstState + k, next.state[k], stochastic_state, random_bits(noise_key, kFirstState + k));
+    }
 
     Lanes<Tile::kLanes> param;
     APEX_UNROLL
@@ -106,13 +115,7 @@ struct Update : RulePass<Rule> {
     } else if (tile.row.data[kCompanion] != tile.row.data[kParam]) {
       tile.store(kCompanion, param);
     }
-    if (stochastic && tile.row.format[kParam] == Format::kBFloat16) {
-      APEX_UNROLL
-      for (int lane = 0; lane < Tile::kLanes; ++lane) {
-        param[lane] = round_stochastically(param[lane], random_bits(noise_key, tile.index(lane)));
-      }
-    }
-    tile.store(kParam, param);
+    store(tile, kParam, param, stochastic_param, noise_key);
   }
 };
 
@@ -140,7 +143,8 @@ struct StoreDirection : RulePass<Rule> {
   template <class Tile>
   APEX_HD void operator()(Tile& tile) const {
     const auto next = this->propose(tile);
-    this->store_state(tile, next);
+    APEX_UNROLL
+    for (int k = 0; k < Rule::kStates; ++k) tile.store(kFirstState + k, next.state[k]);
     tile.store(kCompanion, next.direction);
   }
 };

@@ -116,6 +116,7 @@ RUNS = {
         for mode, (dtype, options) in MODES.items()
     },
     "adam-capturable": partial(Run, optimizers.FusedAdam, torch.bfloat16, capturable=True, master_weights=True),
+    "adam-bf16_moments": partial(Run, optimizers.FusedAdam, torch.bfloat16, moment_dtype=torch.bfloat16, seed=3),
     "amp-O1": partial(AmpRun, "O1", optimizers.FusedAdam),
     "amp-O2": partial(AmpRun, "O2", optimizers.FusedAdam),
     "amp-O2_torch_sgd": partial(AmpRun, "O2", partial(torch.optim.SGD, momentum=0.9)),

@@ -1,4 +1,6 @@
-"""Master weights, remainders and stochastic rounding."""
+"""Master weights, remainders, stochastic rounding and bf16 moments."""
+
+import copy
 
 import pytest
 import torch
@@ -132,3 +134,66 @@ def test_groups_round_independently(device):
     optimizer = FusedSGD([{"params": [param]} for param in params], lr=1 / 256, bf16_mode="stochastic")
     take_step(optimizer, [-param for param in params])
     assert (params[0] == params[1]).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+def moments_of(optimizer, param):
+    return [optimizer.state[param][key] for key in ("exp_avg", "exp_avg_sq")]
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"bf16_mode": "remainder"}])
+def test_bf16_moments_change_only_what_is_stored(options, device, backend):
+    narrow = make_params(device, (torch.bfloat16, torch.float16, torch.float32))
+    wide, grads = clones(narrow), random_grads(narrow)
+    ours, usual = FusedAdam(narrow, moment_dtype=torch.bfloat16, **options), FusedAdam(wide, **options)
+    for optimizer in (ours, usual):
+        take_step(optimizer, grads)
+    assert_equal(narrow, wide)
+    for param, twin in zip(narrow, wide, strict=True):
+        for moment, exact in zip(moments_of(ours, param), moments_of(usual, twin), strict=True):
+            assert moment.dtype == torch.bfloat16
+            torch.testing.assert_close(moment.float(), exact, rtol=2**-7, atol=0)
+
+
+def test_bf16_moments_decay_where_rounding_to_nearest_would_hold_them(device, backend):
+    param = torch.zeros(5000, device=device)
+    optimizer = FusedAdam([param], betas=(0.999, 0.999), moment_dtype=torch.bfloat16)
+    take_step(optimizer, [torch.full_like(param, 1000**0.5)])
+    for _ in range(100):
+        take_step(optimizer, [torch.zeros_like(param)])
+    moments = torch.stack(moments_of(optimizer, param)).float()
+    assert moments.mean(1).tolist() == pytest.approx([0.999**100 / 1000**0.5, 0.999**100], rel=2e-3)
+    assert torch.corrcoef(moments)[0, 1].abs() < 0.06
+
+
+def test_replicas_round_their_moments_alike(device, backend, monkeypatch):
+    def moments(device, seed):
+        param = torch.ones(50, 60, dtype=torch.bfloat16, device=device).t()
+        optimizer = FusedAdam([param], betas=(127 / 256, 127 / 256), moment_dtype=torch.bfloat16, seed=seed)
+        take_step(optimizer, [torch.full_like(param, 3)])
+        return torch.stack(moments_of(optimizer, param)).cpu()
+
+    ours = moments(device, seed=7)
+    assert not torch.equal(moments(device, seed=8), ours)
+    monkeypatch.setattr(_native, "serves", lambda device: False)
+    assert_equal(moments("cpu", seed=7), ours)
+
+
+@pytest.mark.parametrize("source", [FusedAdam, torch.optim.AdamW])
+@pytest.mark.parametrize(("dtype", "kept"), [(torch.float32, torch.bfloat16), (torch.float64, torch.float64)])
+def test_a_checkpoints_moments_take_the_dtype_that_was_asked_for(source, dtype, kept, device):
+    param = torch.ones(9, dtype=dtype, device=device)
+    earlier, optimizer = source([param]), FusedAdam([param], moment_dtype=torch.bfloat16)
+    take_step(earlier, [torch.randn_like(param)])
+    optimizer.load_state_dict(copy.deepcopy(earlier.state_dict()))
+    assert_equal(moments_of(optimizer, param), [moment.to(kept) for moment in moments_of(earlier, param)])
+    take_step(optimizer, [torch.randn_like(param)])
+    assert copy.deepcopy(optimizer).moment_dtype == torch.bfloat16
+
+    usual = FusedAdam([param])
+    usual.load_state_dict(optimizer.state_dict())
+    assert_equal(moments_of(usual, param), [moment.to(dtype) for moment in moments_of(optimizer, param)])
+
+
+def test_fp16_moments_are_refused():
+    with pytest.raises(ValueError, match=r"moment_dtype is torch.float16; choose torch.float32 or torch.bfloat16"):
+        FusedAdam([torch.ones(1)], moment_dtype=torch.float16)

@@ -1,5 +1,6 @@
 """The portable twins of csrc/optim/rounding.h and csrc/core/random.h, equal to them bit for bit."""
 
+import functools
 from typing import TypeVar
 
 import torch
@@ -21,6 +22,7 @@ def _random_bits(key: Tensor | int, counter: Tensor) -> Tensor:
     return _mix((counter * 0x9E3779B9 + key) & _LOW_32)
 
 
+@functools.lru_cache
 def short_seed(seed: int) -> int:
     """Folds a seed into the 24 bits that a kernel's fp32 scalar holds exactly."""
     return _mix(_mix(seed & _LOW_32) ^ (seed >> 32 & _LOW_32)) >> 8
@@ -31,13 +33,14 @@ def _truncate_after_adding(value: Tensor, carry: Tensor | int) -> Tensor:
     return bits.view(torch.float32).masked_fill(value.isnan(), torch.nan)
 
 
-def round_stochastically(value: Tensor, like: Tensor, seed: int, step: Tensor, row: int) -> Tensor:
-    """Elements are numbered in the memory order of `like`."""
-    step_key = _random_bits(_mix(seed), step.float().view(torch.int32).long())
+def round_stochastically(value: Tensor, like: Tensor, seed: int, step: Tensor, stream: tuple[int, ...]) -> Tensor:
+    """`stream` tells the step's tensors apart. Elements are numbered in the memory order of `like`."""
+    key = _random_bits(_mix(seed), step.float().view(torch.int32).long())
+    for counter in stream:
+        key = _random_bits(key, torch.full_like(key, counter))
     index = torch.empty_like(like, dtype=torch.int64)
     torch.arange(index.numel(), out=layout.flat_view(index))
-    random = _random_bits(_random_bits(step_key, torch.full_like(step_key, row)), index)
-    return _truncate_after_adding(value.float(), (random >> 16).int())
+    return _truncate_after_adding(value.float(), (_random_bits(key, index) >> 16).int())
 
 
 def split(value: Tensor) -> tuple[Tensor, Tensor]:

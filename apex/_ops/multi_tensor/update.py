@@ -32,14 +32,16 @@ class Step(NamedTuple):
     skip: Scalar = 0.0
     #: Whether the gradient is replaced by its product with `grad_factor`.
     store_grad: bool = False
-    #: With a seed, bf16 parameters are rounded stochastically.
-    seed: int | None = None
+    #: Whether a bf16 parameter, and bf16 state, are rounded by chance, and the seed for that.
+    stochastic_param: bool = False
+    stochastic_state: bool = False
+    seed: int = 0
 
 
 def update(operands: Operands, rule: rules.Rule, step: Step, norms: Sequence[Scalar] | Tensor = (1.0, 1.0)) -> None:
     """param -= lr * ratio * direction, where the ratio is that of the two `norms`, or 1 if either is zero."""
-    seed = -1 if step.seed is None else rounding.short_seed(step.seed)
-    scalars = (step.grad_factor, step.number, *rule, step.lr, norms[0], norms[1], step.store_grad, seed)
+    storing = (step.store_grad, step.stochastic_param, step.stochastic_state, rounding.short_seed(step.seed))
+    scalars = (step.grad_factor, step.number, *rule, step.lr, norms[0], norms[1], *storing)
     writes = range(GRAD if step.store_grad else PARAM, len(operands.columns))
     operands.run(_UPDATES[type(rule)], lambda first_row: (*scalars, first_row), writes, step.skip)
 
@@ -91,7 +93,7 @@ def _propose(kind: Any, row: Row, scalars: Iterator[Scalar]) -> _Proposal:
 
 def _update(kind: Any, row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
     grad, param, direction, stores, count = _propose(kind, row, scalars)
-    rate, param_norm, direction_norm, store_grad, seed, _ = scalars
+    rate, param_norm, direction_norm, store_grad, stochastic_param, stochastic_state, seed, _ = scalars
     usable = (param_norm != 0) & (direction_norm != 0)
     if isinstance(usable, Tensor):
         rate = rate * torch.where(usable, param_norm / direction_norm, 1.0)
@@ -100,16 +102,18 @@ def _update(kind: Any, row: Row, index: int, scalars: Iterator[Scalar]) -> Outco
     param = param - rate * direction
     if store_grad:
         stores[GRAD] = grad
-    stored = row[PARAM]
-    assert stored is not None
     if _has_remainder(row):
         param, stores[COMPANION] = rounding.split(param)
-    elif row[COMPANION] is not stored:
+    elif row[COMPANION] is not row[PARAM]:
         stores[COMPANION] = param
-    if seed >= 0 and stored.dtype == torch.bfloat16:
-        count = count if isinstance(count, Tensor) else param.new_full((), count)
-        param = rounding.round_stochastically(param, stored, int(seed), count, index)
-    return Outcome({**stores, PARAM: param})
+    stores[PARAM] = param
+    for column, stored in enumerate(row):
+        is_stochastic = stochastic_param if column == PARAM else stochastic_state and column >= FIRST_STATE
+        if is_stochastic and stored is not None and stored.dtype == torch.bfloat16:
+            count = count if isinstance(count, Tensor) else param.new_full((), count)
+            stream = (index,) if column == PARAM else (index, column)
+            stores[column] = rounding.round_stochastically(stores[column], stored, int(seed), count, stream)
+    return Outcome(stores)
 
 
 def _rehearse(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:

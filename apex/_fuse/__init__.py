@@ -22,7 +22,7 @@ def fuse(model: Model, *, keep_logits: bool = False) -> Model:
     """
     _check(model)
     for module in model.modules():
-        original = classes.original_of(type(module))
+        original = guards.original_of(type(module))
         form = catalog.form_of(original)
         if form is catalog.LOSS and keep_logits:
             module.__class__ = original
@@ -60,7 +60,7 @@ def fusion_report(model: nn.Module) -> Report:
         known = next((ancestor for ancestor in ancestors if catalog.form_of(ancestor)), None)
         if known is None or (form := catalog.form_of(known)) is None:
             continue
-        if classes.original_of(known) is not known:
+        if guards.original_of(known) is not known:
             reason = form.obstacle(module)
         elif known is not type(module):
             reason = f"{type(module).__name__} is an unknown subclass of {known.__name__}"
@@ -89,6 +89,6 @@ def _feeding_only_gemms(model: nn.Module) -> set[nn.Module]:
     for parent in model.modules():
         names = catalog.feeders_of(parent)
         for name, child in parent._modules.items():
-            if child is not None and classes.original_of(type(child)) is not type(child):
+            if child is not None and guards.original_of(type(child)) is not type(child):
                 (feeding if name in names else others).add(child)
     return feeding - others

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from apex._fuse import activations, guards, loss, norms, rotary
+from apex._fuse import activations, gpt2, guards, loss, norms, rotary
 
 # The fused forms restate what these versions' modules compute.
 _OLDEST_TRANSFORMERS, _NEXT_TRANSFORMERS = (4, 57), (6, 0)
@@ -21,16 +21,16 @@ class Form(NamedTuple):
 
 LOSS = Form("linear cross-entropy", loss.make_forward, loss.obstacle)
 
-_GPT2 = "transformers.models.gpt2.modeling_gpt2.GPT2"
 _FORMS = {
-    "torch.nn.modules.normalization.LayerNorm": Form("LayerNorm", lambda _: norms.layer_norm),
+    gpt2.LAYER_NORM: Form("LayerNorm", lambda _: norms.layer_norm),
     "torch.nn.modules.normalization.RMSNorm": Form("RMSNorm", lambda _: norms.rms_norm),
     "torch.nn.modules.normalization.GroupNorm": Form("GroupNorm", lambda _: norms.group_norm),
-    "transformers.activations.NewGELUActivation": Form("GELU", lambda _: activations.gelu),
-    f"{_GPT2}LMHeadModel": LOSS,
+    gpt2.GELU: Form("GELU", lambda _: activations.gelu),
+    f"{gpt2.PREFIX}Block": Form("GPT-2 block", gpt2.make_forward, gpt2.obstacle),
+    f"{gpt2.PREFIX}LMHeadModel": LOSS,
 }
 # For each block, the children whose output goes into linear layers and nowhere else.
-_FEEDERS = {f"{_GPT2}Block": ("ln_1", "ln_2"), f"{_GPT2}MLP": ("act",)}
+_FEEDERS = {f"{gpt2.PREFIX}Block": ("ln_1", "ln_2"), f"{gpt2.PREFIX}MLP": ("act",)}
 
 for _family in ("Llama", "Mistral", "Qwen2", "Qwen3"):
     _prefix = f"transformers.models.{_family.lower()}.modeling_{_family.lower()}.{_family}"
@@ -54,7 +54,7 @@ def unfamiliar(module: nn.Module) -> str | None:
     """Why a module of a listed class may not compute what that class is known to."""
     if "forward" in vars(module):
         return "its forward has been replaced; call apex.fuse before whatever wraps it"
-    return unfamiliar_class(type(module))
+    return unfamiliar_class(guards.original_of(type(module)))
 
 
 def unfamiliar_class(cls: Any) -> str | None:
@@ -62,4 +62,4 @@ def unfamiliar_class(cls: Any) -> str | None:
         version = sys.modules["transformers"].__version__
         if not _OLDEST_TRANSFORMERS <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _NEXT_TRANSFORMERS:
             return f"transformers is {version}, and the fused forms are for 4.57 and 5"
-    return None if guards.is_stock(cls.forward) else f"{cls.__name__}.forward has been patched"
+    return guards.why_patched(cls)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from apex._fuse import catalog
+from apex._fuse import catalog, guards
 
 
 @functools.cache
@@ -23,12 +23,8 @@ def fused(original: Any) -> type[nn.Module]:
     return type(original.__name__, (original,), {**names, **methods, "_apex_original": original})
 
 
-def original_of(cls: type) -> Any:
-    return vars(cls).get("_apex_original", cls)
-
-
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    return blank, (original_of(type(module)),), module.__getstate__()
+    return blank, (guards.original_of(type(module)),), module.__getstate__()
 
 
 def blank(original: Any) -> nn.Module:

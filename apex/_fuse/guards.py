@@ -1,5 +1,6 @@
 """What the fused forms ask before they depart from a module's own code."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -13,6 +14,26 @@ FEEDS_GEMMS = "_apex_feeds_gemms"
 
 def name_of(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def original_of(cls: type) -> Any:
+    """The class that a fused one was made from; any other as it is."""
+    return vars(cls).get("_apex_original", cls)
+
+
+def positional_names(signature: inspect.Signature) -> tuple[str, ...]:
+    """Of a method's parameters, less `self`."""
+    return tuple(name for name, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+
+
+def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments. It is empty if they are too many or repeated, which the module's own code will report."""
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return given if len(given) == len(args) + len(kwargs) else {}
+
+
+def why_patched(cls: Any) -> str | None:
+    return None if is_stock(cls.forward) else f"{cls.__name__}.forward has been patched"
 
 
 def is_stock(function: Any) -> bool:

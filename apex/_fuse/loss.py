@@ -16,7 +16,7 @@ _FOR_THE_HEAD = ("labels", "shift_labels", "ignore_index", "num_items_in_batch",
 
 
 def obstacle(model: Any) -> str | None:
-    from transformers.loss import loss_utils  # type: ignore[import-not-found]
+    from transformers.loss import loss_utils
 
     head, losses = model.lm_head, loss_utils.LOSS_MAPPING
     if reason := guards.why_linear_must_run(head):
@@ -31,10 +31,10 @@ def obstacle(model: Any) -> str | None:
 
 
 def make_forward(original: Any) -> Callable[..., Any]:
-    from transformers import modeling_outputs  # type: ignore[import-not-found]
+    from transformers import modeling_outputs
 
     signature = inspect.signature(original.forward)
-    names = tuple(name for name, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+    names = guards.positional_names(signature)
     fields: tuple[str, ...] = ("past_key_values", "hidden_states", "attentions")
     output_type = modeling_outputs.CausalLMOutputWithPast
     if "encoder_hidden_states" in names:
@@ -43,9 +43,8 @@ def make_forward(original: Any) -> Callable[..., Any]:
     passes_others = "return_dict" not in names
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        is_valid = len(given) == len(args) + len(kwargs)
-        if not (is_valid and _needs_only_loss(self, given)) or obstacle(self):
+        given = guards.by_name(names, args, kwargs)
+        if not _needs_only_loss(self, given) or obstacle(self):
             return original.forward(self, *args, **kwargs)
         for_body = {k: v for k, v in given.items() if k not in _FOR_THE_HEAD and (passes_others or k in names)}
         outputs = getattr(self, self.base_model_prefix)(**for_body)

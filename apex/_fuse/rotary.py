@@ -19,7 +19,7 @@ _GLOBAL = "apply_rotary_pos_emb"
 
 
 def obstacle(module: Any) -> str | None:
-    function = inspect.unwrap(getattr(module, "_apex_original", type(module)).forward)
+    function = inspect.unwrap(guards.original_of(type(module)).forward)
     if _GLOBAL not in function.__code__.co_names:
         return f"its forward does not call {_GLOBAL}"
     return None if guards.is_stock(function.__globals__[_GLOBAL]) else f"{_GLOBAL} has been patched"

@@ -53,7 +53,7 @@ def takes_kernels(x: Tensor, layers: Sequence[Layer]) -> bool:
 def portable(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """The stack in torch's operators."""
     _check(x, layers)
-    with _without_autocast(x):
+    with without_autocast(x):
         for weight, bias, activation in layers:
             x = _portable_activation(functional.linear(x, weight, bias), activation)
     return x
@@ -62,9 +62,9 @@ def portable(x: Tensor, layers: Sequence[Layer]) -> Tensor:
 def forward(ctx: Any, x: Tensor, layers: Sequence[Layer]) -> Tensor:
     _check(x, layers)
     inputs, products = [x], []
-    with _without_autocast(x):
+    with without_autocast(x):
         for layer in layers:
-            output, product = _layer_forward(_as_matrix(inputs[-1]), layer)
+            output, product = layer_forward(_as_matrix(inputs[-1]), layer)
             inputs.append(output)
             products.append(product)
     output = inputs.pop()
@@ -86,14 +86,15 @@ def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | N
     def layers_of(parameters: Sequence[Any]) -> list[Layer]:
         return [Layer(*layer) for layer in zip(parameters[::2], parameters[1::2], ctx.activations, strict=True)]
 
-    with _without_autocast(x):
+    with without_autocast(x):
         if not backend.backward_on_kernel(grad):
             return backend.portable_gradients(lambda x, *rest: portable(x, layers_of(rest)), (x, *parameters), grad)
         grads: list[Tensor | None] = [None] * (1 + 2 * count)
         grad = _as_matrix(grad)
         for i, layer in reversed(list(enumerate(layers_of(parameters)))):
             kept = products[i] if layer.activation == GELU else values[i + 1]
-            grad, grads[2 * i + 2] = _activation_backward(grad, layer, kept, wanted[2 * i + 2])
+            bias_dtype = grad.dtype if wanted[2 * i + 2] else None
+            grad, grads[2 * i + 2] = activation_backward(grad, layer, kept, bias_dtype)
             if wanted[2 * i + 1]:
                 grads[2 * i + 1] = grad.t().mm(_as_matrix(values[i]))
             if not any(wanted[: 2 * i + 1]):
@@ -102,7 +103,7 @@ def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | N
     return grad.view(x.shape), *grads[1:]
 
 
-def _layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
+def layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
     """The output, and the product without its bias if backward needs that."""
     weight, bias, activation = layer
     if activation == NONE:
@@ -119,15 +120,18 @@ def _layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
     return output, product if activation == GELU else None
 
 
-def _activation_backward(grad: Tensor, layer: Layer, kept: Any, wants_bias: bool) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the product and the bias. `kept` is GELU's product, or another activation's output."""
+def activation_backward(
+    grad: Tensor, layer: Layer, kept: Any, bias_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the product and, given a dtype, the bias. `kept` is GELU's product, or else the output."""
     _, bias, activation = layer
+    wants_bias = bias_dtype is not None
     if activation == NONE and not wants_bias:
         return grad, None
     kept = None if activation == NONE else _as_matrix(kept)
     if not backend.on_kernel(grad, bias, kept):
         grad = _portable_slope(grad, layer, kept)
-        return grad, grad.sum(0) if wants_bias else None
+        return grad, grad.sum(0, dtype=bias_dtype) if wants_bias else None
 
     grad = grad.contiguous()
     grad_product = None if activation == NONE else torch.empty_like(grad)
@@ -135,7 +139,8 @@ def _activation_backward(grad: Tensor, layer: Layer, kept: Any, wants_bias: bool
     if wants_bias:
         rows, columns = grad.shape
         slabs = 1 + min(rows // _ROWS_PER_SLAB, _MOST_SLABS - 1, _MOST_PARTIALS // (columns + 1))
-        partials, grad_bias = grad.new_empty(slabs, columns, dtype=torch.float32), grad.new_empty(columns)
+        partials = grad.new_empty(slabs, columns, dtype=torch.float32)
+        grad_bias = grad.new_empty(columns, dtype=bias_dtype)
     torch.ops.apex.bias_activation_backward.default(
         grad, _contiguous(bias), activation, _contiguous(kept), grad_product, partials, grad_bias
     )
@@ -181,7 +186,7 @@ def _is_autocasting(x: Tensor) -> bool:
     return (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled(x.device.type)
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if _is_autocasting(x) else contextlib.nullcontext()
 
 

@@ -1,10 +1,17 @@
-"""A matrix product that is added to a wider total by the GEMM itself, without being rounded to 16 bits first."""
+"""Matrix products that the GEMM itself writes in a wider dtype, without rounding them to 16 bits first."""
 
 import torch
 from torch import Tensor
 
 # Without a GEMM from 16 bits to fp32 the operands are widened, this much of their inner dimension at a time.
 _WIDENED_AT_ONCE = 1024
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """ab in `dtype`. Where there is no such GEMM, it is rounded to the operands' dtype after all."""
+    if a.dtype != dtype and dtype == torch.float32 and a.is_cuda and _has_wide_gemm(a):
+        return torch.mm(a, b, dtype)
+    return a.mm(b).to(dtype)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int = 1) -> None:

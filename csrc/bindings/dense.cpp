@@ -43,7 +43,7 @@ void bias_activation_backward(Tensor grad_output, std::optional<Tensor> bias, in
     operands.require(partials && partials->dim() == 2 && partials->size(0) > 0, "partials [slabs, columns]");
     gradients.slabs = partials->size(0);
     gradients.partials = operands.floats(*partials, "partials", gradients.slabs * problem.columns);
-    gradients.of_bias = operands.contiguous(*grad_bias, "grad_bias", problem.columns, type);
+    gradients.of_bias = operands.any_array(grad_bias, "grad_bias", problem.columns);
   }
   launch_on(operands.device(), [&](Stream stream) { return dense::backward(problem, gradients, stream); });
 }

@@ -147,11 +147,10 @@ __global__ void __launch_bounds__(kThreads, kActivated ? 2 : 4)
       for (int i = 0; i < kSize; ++i) sums[i] += grads[i];
     }
   }
-  if (gradients.of_bias) write_partials(sums, problem.columns, gradients.partials);
+  if (gradients.of_bias.data) write_partials(sums, problem.columns, gradients.partials);
 }
 
-template <class T>
-__global__ void total_kernel(const float* partials, int64_t slabs, int64_t columns, T* totals) {
+__global__ void total_kernel(const float* partials, int64_t slabs, int64_t columns, AnyArray totals) {
   __shared__ float of_lane[kTotalLanes][kTotalColumns];
   const int64_t column = int64_t{blockIdx.x} * kTotalColumns + threadIdx.x;
   float sum = 0.0f;
@@ -162,7 +161,7 @@ __global__ void total_kernel(const float* partials, int64_t slabs, int64_t colum
   __syncthreads();
   if (threadIdx.y != 0 || column >= columns) return;
   for (int lane = 1; lane < kTotalLanes; ++lane) sum += of_lane[lane][threadIdx.x];
-  totals[column] = narrow<T>(sum);
+  totals.set(column, sum);
 }
 
 struct Plan {
@@ -200,7 +199,7 @@ Status backward(const Problem& problem, const Gradients& gradients, Stream strea
   if (problem.columns == 0) return {};
   Plan plan = plan_for(problem, is_pack_aligned(gradients.of_output) && is_pack_aligned(gradients.saved) &&
                                     is_pack_aligned(gradients.of_product));
-  if (gradients.of_bias) plan.blocks.y = static_cast<unsigned>(std::min<int64_t>(plan.blocks.y, gradients.slabs));
+  if (gradients.of_bias.data) plan.blocks.y = static_cast<unsigned>(std::min<int64_t>(plan.blocks.y, gradients.slabs));
   const auto cuda_stream = static_cast<cudaStream_t>(stream);
   dispatch(problem.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -209,10 +208,10 @@ Status backward(const Problem& problem, const Gradients& gradients, Stream strea
       kernel = plan.packed ? backward_kernel<T, Pack<T>, false> : backward_kernel<T, Single<T>, false>;
     }
     kernel<<<plan.blocks, plan.threads, 0, cuda_stream>>>(problem, gradients);
-    if (!gradients.of_bias) return;
+    if (!gradients.of_bias.data) return;
     const auto blocks = static_cast<unsigned>(ceil_div(problem.columns, kTotalColumns));
-    total_kernel<T><<<blocks, dim3(kTotalColumns, kTotalLanes), 0, cuda_stream>>>(
-        gradients.partials, plan.blocks.y, problem.columns, static_cast<T*>(gradients.of_bias));
+    total_kernel<<<blocks, dim3(kTotalColumns, kTotalLanes), 0, cuda_stream>>>(gradients.partials, plan.blocks.y,
+                                                                               problem.columns, gradients.of_bias);
   });
   return last_launch();
 }

@@ -2,9 +2,10 @@
 //
 //   y = act(p + b);   dp = dy·act′(p + b);   db = Σ dp, over rows
 //
-// Backward makes dp and db in one pass. All tensors are contiguous and of one dtype.
+// Backward makes dp and db in one pass. All tensors are contiguous and of one dtype, but for db.
 #pragma once
 
+#include "core/any_array.h"
 #include "core/dtype.h"
 #include "core/launch.h"
 
@@ -23,7 +24,7 @@ struct Gradients {
   const void* of_output;
   const void* saved;  // p for GELU, y for ReLU and the sigmoid; null without an activation
   void* of_product;   // null without an activation, where it would equal `of_output`
-  void* of_bias;      // null if it is not wanted
+  AnyArray of_bias;   // absent if it is not wanted
   float* partials;    // [slabs, columns], if `of_bias` is wanted
   int64_t slabs;      // at least 1: the most blocks that may share a column
 };

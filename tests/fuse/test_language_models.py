@@ -10,55 +10,18 @@ from torch.testing import assert_close
 import apex
 from apex._fuse import rotary
 from apex.optimizers import FusedAdam
+from tests.fuse.models import VOCABULARY, assert_same_step, batch, build, double_by_hook, pair, step, transformers
 from tests.op_contract import NativeCalls, error_of
 
-transformers = pytest.importorskip("transformers", minversion="4.57")
-
-VOCABULARY = 67
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 both_kinds = pytest.mark.parametrize("family", FAMILIES[:2])
-
-
-def build(family, device="cpu", **options):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 32}
-    if family == "gpt2":
-        sizes |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    else:
-        sizes |= {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
-    # With the usual small weights attention is uniform, and would hide a wrong rotation.
-    config = transformers.AutoConfig.for_model(family, **sizes | tokens | {"initializer_range": 0.2} | options)
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).train()
-
-
-def pair(family, device="cpu", **options):
-    return apex.fuse(build(family, device, **options)), build(family, device, **options)
-
-
-def batch(device="cpu"):
-    tokens = torch.randint(1, VOCABULARY, (3, 9), generator=torch.Generator().manual_seed(1)).to(device)
-    return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 5 == 0, -100)}
-
-
-def step(model, *args, **inputs):
-    model.zero_grad()
-    loss = model(*args, **inputs).loss
-    loss.backward()
-    return [loss.detach(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])]
-
-
-def assert_same_step(fused, plain, *args, tolerance=1e-4, **inputs):
-    for ours, theirs in zip(step(fused, *args, **inputs), step(plain, *args, **inputs), strict=True):
-        assert ours.dtype == theirs.dtype
-        assert error_of(ours, theirs) < tolerance
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_is_the_same(device, family):
     fused, plain = pair(family, device)
     report = apex.fusion_report(fused)
-    kinds = {"LayerNorm", "GELU"} if family == "gpt2" else {"RMSNorm", "SwiGLU", "rotary embedding"}
+    kinds = {"LayerNorm", "GELU", "GPT-2 block"} if family == "gpt2" else {"RMSNorm", "SwiGLU", "rotary embedding"}
     assert (set(report.swapped.values()), report.left) == ({"linear cross-entropy", *kinds}, {})
     assert_same_step(fused, plain, **batch(device))
     assert fused(**batch(device)).logits is None
@@ -165,10 +128,6 @@ def test_logits_come_back_outside_a_training_step(device, family):
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-def double_by_hook(module):
-    module.register_forward_hook(lambda module, args, output: 2 * output)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

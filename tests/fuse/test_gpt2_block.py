@@ -1,0 +1,157 @@
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import apex
+from apex._ops import gpt2_block
+from tests.fuse.models import assert_same_step, batch, build, double_by_hook, pair, step, transformers
+from tests.op_contract import NativeCalls, error_of
+
+PARTS = [name for name, _ in build("gpt2").transformer.h[0].named_modules() if name not in ("", "attn.attn_dropout")]
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    calls, block = [], gpt2_block.block
+    monkeypatch.setattr(gpt2_block, "block", lambda *args: calls.append(args) or block(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resid_pdrop": 0.3, "attn_pdrop": 0.2, "embd_pdrop": 0.1},
+        {"resid_pdrop": 1.0},
+        {"n_inner": 37, "hidden_size": 30, "layer_norm_epsilon": 0.1},
+        {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "attn_implementation": "eager"},
+        {"use_cache": False},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_it_follows_the_configuration_and_draws_the_same_dropout(device, options, fused_calls):
+    assert_same_step(*pair("gpt2", device, **options), **batch(device))
+    assert len(fused_calls) == 2
+
+
+def test_each_norm_and_dropout_keeps_its_own_settings(device):
+    models = pair("gpt2", device, resid_pdrop=0.2)
+    for first, second in (model.transformer.h for model in models):
+        first.ln_1.eps, first.mlp.dropout.p = 0.5, 0.6
+        second.attn.resid_dropout.eval()
+    assert_same_step(*models, **batch(device))
+
+
+@pytest.mark.gpu
+def test_it_runs_on_the_kernels_and_writes_fp32_gradients():
+    block = apex.fuse(build("gpt2", "cuda")).transformer.h[0]
+    with NativeCalls() as native:
+        with torch.autocast("cuda", torch.bfloat16):
+            y = block(torch.randn(3, 9, 32, device="cuda"))
+        (y[0] if isinstance(y, tuple) else y).square().sum().backward()
+    expected = {"norm_forward", "norm_backward", "bias_activation_forward", "bias_activation_backward"}
+    assert {op.overloadpacket.__name__ for op, _ in native.calls} == expected
+    assert not any(torch.equal(parameter.grad, parameter.grad.bfloat16().float()) for parameter in block.parameters())
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
+def test_each_gradient_is_as_exact_as_before(device, weights, autocast, fused_calls):
+    if device.type == "cpu" and autocast and (autocast, weights) != (torch.bfloat16, torch.float32):
+        pytest.skip("a CPU's autocast has other rules")
+    models = [*(model.to(weights) for model in pair("gpt2", device)), build("gpt2", device).to(weights).double()]
+    for model in models:
+        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            hidden = model.transformer(batch(device)["input_ids"]).last_hidden_state
+        (hidden * torch.linspace(-1, 1, 32, device=device)).sum().backward()
+    assert len(fused_calls) == (2 if autocast is None or weights in (autocast, torch.float32) else 0)
+    for ours, theirs, exact in zip(*(model.parameters() for model in models), strict=True):
+        assert error_of(ours.grad, exact.grad) < 3 * error_of(theirs.grad, exact.grad) + 1e-5
+
+
+@pytest.mark.parametrize("frozen", ["weight", "bias", "ln_", "attn", "mlp", ("wte", "wpe", "h.0")], ids=str)
+def test_frozen_parameters(device, frozen):
+    models = pair("gpt2", device)
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(
+                not any(part in name for part in ([frozen] if isinstance(frozen, str) else frozen))
+            )
+    assert_same_step(*models, **batch(device))
+
+
+def test_double_backward(device, fused_calls):
+    results = []
+    for model in pair("gpt2", device, resid_pdrop=0.2, attn_implementation="eager"):
+        torch.manual_seed(0)
+        parameters = list(model.parameters())
+        first = torch.autograd.grad(model(**batch(device)).loss, parameters, create_graph=True)
+        results.append([*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), parameters)])
+    assert fused_calls
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_the_output_may_be_changed_in_place_and_backward_may_run_twice_or_under_autocast(device):
+    models = pair("gpt2", device)
+    for model, context in zip(models, [torch.autocast(device.type), contextlib.nullcontext()], strict=True):
+        y = model.transformer.h[0](torch.ones(2, 5, 32, device=device).cumsum(2).sin())
+        y = (y[0] if isinstance(y, tuple) else y).mul_(2)
+        y.sum().backward(retain_graph=True)
+        with context:
+            y.square().sum().backward()
+    for ours, theirs in zip(*(model.transformer.h[0].parameters() for model in models), strict=True):
+        assert error_of(ours.grad, theirs.grad) < 1e-4
+
+
+def test_the_cache_is_filled_and_read(device, fused_calls):
+    tokens, results = batch(device)["input_ids"], []
+    for model in pair("gpt2", device):
+        results.append(model(tokens[:, 4:], model(tokens[:, :4]).past_key_values).logits)
+    assert len(fused_calls) == 4
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_cross_attention_and_attention_weights_take_the_blocks_own_code(device, fused_calls):
+    models = pair("gpt2", device, add_cross_attention=True)
+    assert_same_step(*models, **batch(device), encoder_hidden_states=torch.randn(3, 4, 32, device=device))
+    models = pair("gpt2", device, attn_implementation="eager")
+    weights = [model(**batch(device), output_attentions=True).attentions for model in models]
+    assert_close(*weights, rtol=1e-4, atol=1e-4)
+    assert not fused_calls
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_hook_on_any_part_is_called(device, name):
+    fused, calls = apex.fuse(build("gpt2", device)), []
+    fused.transformer.h[1].get_submodule(name).register_forward_hook(lambda *_: calls.append(name))
+    assert apex.fusion_report(fused).left == {"transformer.h.1": f"{name} has hooks"}
+    step(fused, **batch(device))
+    assert calls == [name]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda block: setattr(block.mlp, "act", nn.ReLU()), "mlp.act is a ReLU, not a plain NewGELUActivation"),
+        (lambda block: setattr(block, "mlp", nn.Tanh()), "mlp is a Tanh, not a plain GPT2MLP"),
+        (lambda block: setattr(block.mlp.dropout, "forward", torch.sin), "mlp.dropout has had its forward replaced"),
+        (lambda block: setattr(block.ln_2, "bias", None), None),
+        (lambda block: double_by_hook(block.mlp.c_fc), "mlp.c_fc has hooks"),
+    ],
+)
+def test_a_changed_part_still_counts(device, change, reason):
+    fused, plain = pair("gpt2", device)
+    for model in (fused, plain):
+        change(model.transformer.h[0])
+    assert apex.fusion_report(fused).left.get("transformer.h.0") == reason
+    assert_same_step(fused, plain, **batch(device))
+
+
+def test_a_patched_layer_class_still_counts(device, monkeypatch):
+    fused, plain = pair("gpt2", device)
+    kind = transformers.pytorch_utils.Conv1D
+    monkeypatch.setattr(kind, "forward", lambda self, x, stock=kind.forward: 2 * stock(self, x))
+    assert set(apex.fusion_report(fused).left.values()) == {"Conv1D.forward has been patched"}
+    assert_same_step(fused, plain, **batch(device))

@@ -121,6 +121,15 @@ def cases() -> Iterator[Case]:
     yield Case(
         "AdamW, bf16 stochastic, GPT-2 XL", xl, 22, DEVICE, stepping(FusedAdam, bf16_mode="stochastic"), dtype=half
     )
+    yield Case(
+        "AdamW, bf16 with bf16 moments, GPT-2 XL",
+        xl,
+        14,
+        DEVICE,
+        stepping(FusedAdam, moment_dtype=half),
+        torch_adam,
+        dtype=half,
+    )
     yield Case("multi_tensor_l2norm, bf16, GPT-2 XL", xl, 2, DEVICE, norm, torch_norm, dtype=half)
     yield Case("AdamW, ResNet-50, wall", shapes.resnet50(), 28, WALL, adam, torch_adam, least_speedup=1.7)
     yield Case("AdamW, 2,000 × 4096, wall", [(4096,)] * 2000, 28, SLOW_WALL, adam, torch_adam, least_speedup=2.5)

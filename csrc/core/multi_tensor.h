@@ -105,6 +105,8 @@ struct PassDefaults {
   using Norm = L2Norm;
   // A mask of the columns of its commonest rows, for which the CPU driver has a quicker fp32 loop; or none.
   static constexpr int kUsualColumns = 0;
+  // Tiles per GPU block where rows have only 16-bit columns, too few bytes to hide a long constructor behind.
+  static constexpr int kNarrowTiles = 1;
 };
 
 constexpr int kMaxNorms = 2;

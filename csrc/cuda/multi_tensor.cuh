@@ -17,6 +17,8 @@ constexpr int kRowsPerLaunch = 512;
 constexpr int kNormBlocks = 16384;
 constexpr int kSharesPerNorm = kNormBlocks + kRowsPerLaunch;
 constexpr int kWorkspaceSize = kMaxNorms * kSharesPerNorm;
+// Narrow rows take several tiles a block only while this many blocks remain, which is ten waves on an H100.
+constexpr int kFewestBlocks = 4096;
 // Caps a thread at 80 registers, which no pass exceeds.
 constexpr int kBlocksPerMultiprocessor = 3;
 
@@ -41,6 +43,13 @@ inline Row with_alignment(Row row) {
   }
   row.format[kAlignedSlot] = static_cast<Format>(misaligned == 0);
   return row;
+}
+
+inline bool is_narrow(const Row& row) {
+  for (int column = 0; column < kMaxColumns; ++column) {
+    if (row.data[column] && row.format[column] == Format::kFloat32) return false;
+  }
+  return true;
 }
 
 template <class Norm, class T>
@@ -124,13 +133,16 @@ Status launch(const Row* rows, int64_t count, const Arguments& arguments, float*
   Rows table{};
   for (blocks.first_row = 0; blocks.first_row < count; blocks.first_row += kRowsPerLaunch) {
     blocks.rows = static_cast<int32_t>(std::min<int64_t>(kRowsPerLaunch, count - blocks.first_row));
-    int64_t elements = 0;
+    int64_t elements = 0, narrow_elements = 0;
     for (int row = 0; row < blocks.rows; ++row) {
       table.rows[row] = with_alignment(rows[blocks.first_row + row]);
       elements += table.rows[row].size;
+      if (is_narrow(table.rows[row])) narrow_elements += table.rows[row].size;
     }
     // One tile per block where it can be: with four, Adam falls from 100% of the floor to 98% on an H100.
-    blocks.elements_per_block = kTileSize * std::max<int64_t>(1, ceil_div(elements, kTileSize * kMostBlocks));
+    const int64_t most_tiles = 2 * narrow_elements > elements ? Pass::kNarrowTiles : 1;
+    const int64_t tiles = std::clamp<int64_t>(elements / (kTileSize * kFewestBlocks), 1, most_tiles);
+    blocks.elements_per_block = kTileSize * std::max<int64_t>(tiles, ceil_div(elements, kTileSize * kMostBlocks));
     for (int row = 0; row < blocks.rows; ++row) {
       const int64_t needed = ceil_div(table.rows[row].size, blocks.elements_per_block);
       blocks.first[row + 1] = blocks.first[row] + static_cast<int32_t>(needed);

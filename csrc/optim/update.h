@@ -64,6 +64,8 @@ struct RulePass : PassDefaults {
 template <class Rule>
 struct Update : RulePass<Rule> {
   static constexpr int kUsualColumns = 1 << kGrad | 1 << kParam | ((1 << Rule::kStates) - 1) << kFirstState;
+  // On an H100, Adam with bf16 moments reaches 72% of the floor with one, 89% with four and 92% with eight.
+  static constexpr int kNarrowTiles = 8;
   float rate;
   bool store_grad, stochastic_param, stochastic_state;
   uint32_t noise_key;

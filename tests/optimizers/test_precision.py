@@ -197,3 +197,14 @@ def test_a_checkpoints_moments_take_the_dtype_that_was_asked_for(source, dtype, 
 def test_fp16_moments_are_refused():
     with pytest.raises(ValueError, match=r"moment_dtype is torch.float16; choose torch.float32 or torch.bfloat16"):
         FusedAdam([torch.ones(1)], moment_dtype=torch.float16)
+
+
+@pytest.mark.gpu
+def test_large_16_bit_tensors_whose_blocks_take_several_tiles():
+    sizes = [70_000_003, 5, 16_385]
+    ours, expected = ([torch.ones(size, dtype=torch.bfloat16, device="cuda") for size in sizes] for _ in range(2))
+    grads = [torch.randn_like(param) for param in ours]
+    take_step(FusedSGD(ours, lr=0.5), grads)
+    for param, grad in zip(expected, grads, strict=True):
+        param.add_(grad, alpha=-0.5)
+    assert_equal(ours, expected)

@@ -1,5 +1,6 @@
 """The training forward of GPT-2's block. Its attention, with the cache and the masks, stays transformers' own code."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from apex._fuse import guards
-from apex._ops import backend, gpt2_block
+from apex._ops import gpt2_block
 
 PREFIX = "transformers.models.gpt2.modeling_gpt2.GPT2"
 GELU = "transformers.activations.NewGELUActivation"
@@ -40,17 +41,23 @@ def obstacle(block: Any) -> str | None:
 def _parts_of(block: Any) -> dict[str, Any] | str:
     """The modules by name, or why one of them must be called."""
     parts = {"": block}
-    for name, expected in _PARTS.items():
+    for name in _PARTS:
         parent, _, child = name.rpartition(".")
         part = parts[name] = parts[parent]._modules.get(child)
         kind = guards.original_of(type(part))
-        if guards.name_of(kind) != expected:
-            return f"{name} is a {kind.__name__}, not a plain {expected.rpartition('.')[2]}"
+        if reason := _why_unknown(name, kind, getattr(kind, "forward", None)):
+            return reason
         if reason := guards.why_it_must_run(part):
             return f"{name} {reason}"
-        if reason := guards.why_patched(kind):
-            return reason
     return parts
+
+
+@functools.lru_cache
+def _why_unknown(name: str, kind: type, forward: Any) -> str | None:
+    """`forward` is in the cache's key, so that a later patch is noticed."""
+    if guards.name_of(kind) != _PARTS[name]:
+        return f"{name} is a {kind.__name__}, not a plain {_PARTS[name].rpartition('.')[2]}"
+    return guards.why_patched(kind)
 
 
 def make_forward(original: Any) -> Callable[..., Any]:
@@ -84,16 +91,15 @@ def _fused(block: Any, x: Any, for_attention: dict[str, Any]) -> Tensor | None:
         narrow or x.dtype,
         (parts["ln_1"].eps, parts["ln_2"].eps),
         tuple(parts[name].p if parts[name].training else 0.0 for name in _DROPOUTS),  # type: ignore[arg-type]
-        backend.on_kernel(x),
+        x.is_cuda,
     )
     attention = _without_projections(parts["attn"])
     return gpt2_block.block(x, norms, layers, settings, lambda qkv: attention.forward(qkv, **for_attention)[0])
 
 
 def _fits(x: Tensor, norms: list[Any], layers: list[Any], narrow: Any) -> bool:
-    if x.dim() != 3 or any(tensor is None for tensor in norms + layers):
-        return False
-    if any(tensor.shape != x.shape[2:] for tensor in norms):
+    width = x.shape[2:]
+    if x.dim() != 3 or any(tensor is None for tensor in norms + layers) or any(norm.shape != width for norm in norms):
         return False
     if narrow:  # the residual sums must keep x's dtype
         return x.dtype == narrow or x.itemsize == 4

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from apex._fuse import guards
+from apex._ops import backend, norm
 from apex._ops import group_norm as group_norm_op
-from apex._ops import norm
 
 # Autocast runs rms_norm in fp32 only from some version of torch on.
 _AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
@@ -67,7 +67,7 @@ def _normalize(
 ) -> Tensor:  # fmt: skip
     if guards.feeds_gemms(module):
         dtype = guards.autocast_dtype(x) or dtype
-    return _Norm.apply(x, weight, bias, (norm.checked_shape(x, shape, weight, bias), eps, centered, False, dtype))
+    return _apply_norm(x, weight, bias, (norm.checked_shape(x, shape, weight, bias), eps, centered, False, dtype))
 
 
 class _Norm(torch.autograd.Function):
@@ -80,3 +80,6 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return norm.backward(ctx, grad)
+
+
+_apply_norm = backend.eager_apply(_Norm)

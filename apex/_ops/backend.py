@@ -1,6 +1,7 @@
 """Decides whether a call runs on our CUDA kernels or on the portable PyTorch form."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,14 @@ def backward_on_kernel(grad: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._functorch.is_legacy_batchedtensor(grad)
     )
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` for callers that `takes_function`, outside torch.compile.
+
+    It leaves out the Python wrapper, which only looks for ``torch.func`` and costs a tenth of a small call.
+    """
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def as_output(tensor: Tensor) -> Tensor:

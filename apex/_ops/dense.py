@@ -19,8 +19,11 @@ _library.define(
     "bias_activation_backward(Tensor grad_output, Tensor? bias, int activation, Tensor? saved,"
     " Tensor(a!)? grad_product, Tensor(b!)? partials, Tensor(c!)? grad_bias) -> ()"
 )
-_library.impl("bias_activation_forward", lambda *args: None, "Meta")
-_library.impl("bias_activation_backward", lambda *args: None, "Meta")
+for _name in ("bias_activation_forward", "bias_activation_backward"):
+    _library.impl(_name, lambda *args: None, "Meta")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+_forward_op = torch.ops.apex.bias_activation_forward.default
+_backward_op = torch.ops.apex.bias_activation_backward.default
 
 NONE, RELU, SIGMOID, GELU = range(4)
 
@@ -64,7 +67,7 @@ def forward(ctx: Any, x: Tensor, layers: Sequence[Layer]) -> Tensor:
     inputs, products = [x], []
     with without_autocast(x):
         for layer in layers:
-            output, product = layer_forward(_as_matrix(inputs[-1]), layer)
+            output, product = _layer_forward(_as_matrix(inputs[-1]), layer)
             inputs.append(output)
             products.append(product)
     output = inputs.pop()
@@ -93,8 +96,8 @@ def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | N
         grad = _as_matrix(grad)
         for i, layer in reversed(list(enumerate(layers_of(parameters)))):
             kept = products[i] if layer.activation == GELU else values[i + 1]
-            bias_dtype = grad.dtype if wanted[2 * i + 2] else None
-            grad, grads[2 * i + 2] = activation_backward(grad, layer, kept, bias_dtype)
+            bias_dtype, kernel = grad.dtype if wanted[2 * i + 2] else None, backend.on_kernel(grad, layer.bias, kept)
+            grad, grads[2 * i + 2] = activation_backward(grad, layer.bias, layer.activation, kept, bias_dtype, kernel)
             if wanted[2 * i + 1]:
                 grads[2 * i + 1] = grad.t().mm(_as_matrix(values[i]))
             if not any(wanted[: 2 * i + 1]):
@@ -103,7 +106,7 @@ def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | N
     return grad.view(x.shape), *grads[1:]
 
 
-def layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
+def _layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
     """The output, and the product without its bias if backward needs that."""
     weight, bias, activation = layer
     if activation == NONE:
@@ -112,25 +115,29 @@ def layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
         # cuBLASLt applies both in the GEMM's epilogue.
         return torch._addmm_activation(bias, x, weight.t()), None
     product = x.mm(weight.t())
-    if backend.on_kernel(product, bias):
-        output = torch.empty_like(product)
-        torch.ops.apex.bias_activation_forward.default(product, _contiguous(bias), activation, output)
-    else:
-        output = _portable_activation(product if bias is None else product + bias, activation)
-    return output, product if activation == GELU else None
+    return activate(
+        product, bias, activation, backend.on_kernel(product, bias)
+    ), product if activation == GELU else None
+
+
+def activate(product: Tensor, bias: Tensor | None, activation: int, kernel: bool) -> Tensor:
+    if not kernel:
+        return _portable_activation(product if bias is None else product + bias, activation)
+    output = torch.empty_like(product)
+    _forward_op(product, _contiguous(bias), activation, output)
+    return output
 
 
 def activation_backward(
-    grad: Tensor, layer: Layer, kept: Any, bias_dtype: torch.dtype | None
+    grad: Tensor, bias: Tensor | None, activation: int, kept: Any, bias_dtype: torch.dtype | None, kernel: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of the product and, given a dtype, the bias. `kept` is GELU's product, or else the output."""
-    _, bias, activation = layer
     wants_bias = bias_dtype is not None
     if activation == NONE and not wants_bias:
         return grad, None
     kept = None if activation == NONE else _as_matrix(kept)
-    if not backend.on_kernel(grad, bias, kept):
-        grad = _portable_slope(grad, layer, kept)
+    if not kernel:
+        grad = _portable_slope(grad, bias, activation, kept)
         return grad, grad.sum(0, dtype=bias_dtype) if wants_bias else None
 
     grad = grad.contiguous()
@@ -141,9 +148,7 @@ def activation_backward(
         slabs = 1 + min(rows // _ROWS_PER_SLAB, _MOST_SLABS - 1, _MOST_PARTIALS // (columns + 1))
         partials = grad.new_empty(slabs, columns, dtype=torch.float32)
         grad_bias = grad.new_empty(columns, dtype=bias_dtype)
-    torch.ops.apex.bias_activation_backward.default(
-        grad, _contiguous(bias), activation, _contiguous(kept), grad_product, partials, grad_bias
-    )
+    _backward_op(grad, _contiguous(bias), activation, _contiguous(kept), grad_product, partials, grad_bias)
     return grad if grad_product is None else grad_product, grad_bias
 
 
@@ -153,12 +158,12 @@ def _portable_activation(x: Tensor, activation: int) -> Tensor:
     return x.relu() if activation == RELU else x.sigmoid() if activation == SIGMOID else x
 
 
-def _portable_slope(grad: Tensor, layer: Layer, kept: Any) -> Tensor:
-    if layer.activation == GELU:
-        return torch.ops.aten.gelu_backward(grad, kept if layer.bias is None else kept + layer.bias, approximate="tanh")
-    if layer.activation == RELU:
+def _portable_slope(grad: Tensor, bias: Tensor | None, activation: int, kept: Any) -> Tensor:
+    if activation == GELU:
+        return torch.ops.aten.gelu_backward(grad, kept if bias is None else kept + bias, approximate="tanh")
+    if activation == RELU:
         return grad.masked_fill(kept <= 0, 0)
-    return torch.ops.aten.sigmoid_backward(grad, kept) if layer.activation == SIGMOID else grad
+    return torch.ops.aten.sigmoid_backward(grad, kept) if activation == SIGMOID else grad
 
 
 def _check(x: Tensor, layers: Sequence[Layer]) -> None:

@@ -152,8 +152,7 @@ class _Norm(torch.autograd.Function):
         return *_gradients(ctx, dy), None
 
 
-# Function.apply's Python wrapper only looks for torch.func, which `normalize` rules out, and costs a tenth of a call.
-_apply_eagerly = super(torch.autograd.Function, _Norm).apply  # type: ignore[misc]
+_apply_eagerly = backend.eager_apply(_Norm)
 
 
 def normalize(

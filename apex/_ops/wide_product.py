@@ -1,5 +1,7 @@
 """Matrix products that the GEMM itself writes in a wider dtype, without rounding them to 16 bits first."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -31,4 +33,9 @@ def _has_wide_gemm(a: Tensor) -> bool:
         return False
     if a.dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return torch.cuda.get_device_capability(a.device) >= (8, 0)
+    return _has_bf16_gemm(a.device)
+
+
+@functools.cache
+def _has_bf16_gemm(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -66,7 +66,8 @@ def test_each_gradient_is_as_exact_as_before(device, weights, autocast, fused_ca
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
             hidden = model.transformer(batch(device)["input_ids"]).last_hidden_state
         (hidden * torch.linspace(-1, 1, 32, device=device)).sum().backward()
-    assert len(fused_calls) == (2 if autocast is None or weights in (autocast, torch.float32) else 0)
+    # Where fp16 meets bf16, the first block's own code widens the residual stream.
+    assert len(fused_calls) == (2 if autocast is None or weights in (autocast, torch.float32) else 1)
     for ours, theirs, exact in zip(*(model.parameters() for model in models), strict=True):
         assert error_of(ours.grad, exact.grad) < 3 * error_of(theirs.grad, exact.grad) + 1e-5
 

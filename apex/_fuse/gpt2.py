@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from apex._fuse import guards
-from apex._ops import gpt2_block
+from apex._fuse import cache, guards
+from apex._ops import backend, gpt2_block
 
 PREFIX = "transformers.models.gpt2.modeling_gpt2.GPT2"
 GELU = "transformers.activations.NewGELUActivation"
@@ -29,8 +30,8 @@ _PARTS = {
     "mlp.c_proj": _CONV1D,
     "mlp.dropout": _DROPOUT,
 }
-_NORMS, _DROPOUTS = ("ln_1", "ln_2"), ("attn.resid_dropout", "mlp.dropout")
-_LAYERS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+_PLACES = [(name, *name.rpartition(".")[::2]) for name in _PARTS]
+_WITH_PARAMETERS = ("ln_1", "ln_2", "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
 
 def obstacle(block: Any) -> str | None:
@@ -41,10 +42,9 @@ def obstacle(block: Any) -> str | None:
 def _parts_of(block: Any) -> dict[str, Any] | str:
     """The modules by name, or why one of them must be called."""
     parts = {"": block}
-    for name in _PARTS:
-        parent, _, child = name.rpartition(".")
+    for name, parent, child in _PLACES:
         part = parts[name] = parts[parent]._modules.get(child)
-        kind = guards.original_of(type(part))
+        kind: type = type(part)
         if reason := _why_unknown(name, kind, getattr(kind, "forward", None)):
             return reason
         if reason := guards.why_it_must_run(part):
@@ -57,19 +57,22 @@ def _why_unknown(name: str, kind: type, forward: Any) -> str | None:
     """`forward` is in the cache's key, so that a later patch is noticed."""
     if guards.name_of(kind) != _PARTS[name]:
         return f"{name} is a {kind.__name__}, not a plain {_PARTS[name].rpartition('.')[2]}"
-    return guards.why_patched(kind)
+    return guards.why_patched(guards.original_of(kind))
 
 
 def make_forward(original: Any) -> Callable[..., Any]:
     signature = inspect.signature(original.forward)
     names = guards.positional_names(signature)
-    returns_tuple = "output_attentions" in names  # in older versions
+    cache_name = names[1]  # which differs between versions, as does the result
+    returns_tuple = "output_attentions" in names
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = guards.by_name(names, args, kwargs)
-        if self.training and given and not given.get("output_attentions"):
-            x, _ = given.pop("hidden_states", None), given.pop("encoder_attention_mask", None)
-            if given.pop("encoder_hidden_states", None) is None and (y := _fused(self, x, given)) is not None:
+        x, _ = given.pop("hidden_states", None), given.pop("encoder_attention_mask", None)
+        is_plain = given.pop("encoder_hidden_states", None) is None and not given.get("output_attentions")
+        if self.training and is_plain and guards.on_kernel(x):
+            given[cache_name] = cache.without_copies(given.get(cache_name))
+            if (y := _fused(self, x, given)) is not None:
                 return (y,) if returns_tuple else y
         return original.forward(self, *args, **kwargs)
 
@@ -77,33 +80,29 @@ def make_forward(original: Any) -> Callable[..., Any]:
     return forward
 
 
-def _fused(block: Any, x: Any, for_attention: dict[str, Any]) -> Tensor | None:
+def _fused(block: Any, x: Tensor, for_attention: dict[str, Any]) -> Tensor | None:
     """None where the block's own code must give the result, or the error."""
-    if not guards.on_kernel(x) or isinstance(parts := _parts_of(block), str):
+    if isinstance(parts := _parts_of(block), str):
         return None
-    norms, layers = (
-        [tensor for name in names for tensor in (parts[name].weight, parts[name].bias)] for names in (_NORMS, _LAYERS)
-    )
-    narrow = guards.autocast_dtype(x)
-    if not (_fits(x, norms, layers, narrow) and guards.on_kernel(x, *norms, *layers)):
+    first, second = parts["ln_1"], parts["ln_2"]
+    if x.dim() != 3 or not first.normalized_shape == second.normalized_shape == x.shape[2:]:
         return None
-    settings = gpt2_block.Settings(
-        narrow or x.dtype,
-        (parts["ln_1"].eps, parts["ln_2"].eps),
-        tuple(parts[name].p if parts[name].training else 0.0 for name in _DROPOUTS),  # type: ignore[arg-type]
-        x.is_cuda,
-    )
+    parameters = [tensor for name in _WITH_PARAMETERS for tensor in (parts[name].weight, parts[name].bias)]
+    dtype = guards.autocast_dtype(x)
+    # The residual sums must keep x's dtype.
+    allowed = {dtype, torch.float32} if dtype else {x.dtype}
+    if not {getattr(tensor, "dtype", None) for tensor in (x, *parameters)} <= allowed:
+        return None
+    if not backend.takes_function(*parameters):
+        return None
+    rates = (_rate_of(parts["attn.resid_dropout"]), _rate_of(parts["mlp.dropout"]))
+    settings = gpt2_block.Settings(dtype or x.dtype, (first.eps, second.eps), rates, x.is_cuda)
     attention = _without_projections(parts["attn"])
-    return gpt2_block.block(x, norms, layers, settings, lambda qkv: attention.forward(qkv, **for_attention)[0])
+    return gpt2_block.block(x, parameters, settings, lambda qkv: attention.forward(qkv, **for_attention)[0])
 
 
-def _fits(x: Tensor, norms: list[Any], layers: list[Any], narrow: Any) -> bool:
-    width = x.shape[2:]
-    if x.dim() != 3 or any(tensor is None for tensor in norms + layers) or any(norm.shape != width for norm in norms):
-        return False
-    if narrow:  # the residual sums must keep x's dtype
-        return x.dtype == narrow or x.itemsize == 4
-    return all(tensor.dtype == x.dtype for tensor in norms + layers)
+def _rate_of(dropout: Any) -> float:
+    return dropout.p if dropout.training else 0.0
 
 
 def _without_projections(attention: Any) -> Any:

@@ -26,10 +26,9 @@ class Settings(NamedTuple):
     kernel: bool
 
 
-def block(
-    x: Tensor, norms: Sequence[Tensor], layers: Sequence[Tensor], settings: Settings, attend: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """x is [b, s, h]. `norms` and `layers` list each one's weight and bias in turn. A layer's weight is [in, out]."""
+def block(x: Tensor, parameters: Sequence[Tensor], settings: Settings, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """x is [b, s, h]. `parameters` has the weight and bias of two norms [h], then of four layers [in, out]."""
+    norms, layers = parameters[:4], parameters[4:]
     operands = _converted(layers, settings.dtype)
     qkv, x = _before_attention(x, *norms[:2], *layers[:2], operands[:2], settings)
     return _after_attention(attend(qkv).to(settings.dtype), x, *norms[2:], *layers[2:], operands[2:], settings)
@@ -134,7 +133,7 @@ def _masked(x: Tensor, mask: Tensor | None, rate: float) -> Tensor:
 
 def _normalize(x: Tensor, addend: Tensor | None, affine: Sequence[Tensor], eps: float, settings: Settings) -> Any:
     gain, offset = affine
-    return norm_rows.forward(x, addend, gain, offset, gain.shape, eps, True, settings.dtype, settings.kernel)
+    return norm_rows.forward(x, addend, gain, offset, x.shape[2:], eps, True, settings.dtype, settings.kernel)
 
 
 def _norm_backward(
@@ -145,7 +144,7 @@ def _norm_backward(
     gain, offset = affine
     addend_dtype = settings.dtype if has_addend and settings.dtype != x.dtype else None
     return norm_rows.backward(
-        grad.view(x.shape), x, stats, gain, offset, gain.shape, eps, True, False, x.dtype, any(wanted),
+        grad.view(x.shape), x, stats, gain, offset, x.shape[2:], eps, True, False, x.dtype, any(wanted),
         settings.kernel, grad_residual, addend_dtype,
     )  # fmt: skip
 

@@ -66,8 +66,7 @@ def test_each_gradient_is_as_exact_as_before(device, weights, autocast, fused_ca
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
             hidden = model.transformer(batch(device)["input_ids"]).last_hidden_state
         (hidden * torch.linspace(-1, 1, 32, device=device)).sum().backward()
-    # Where fp16 meets bf16, the first block's own code widens the residual stream.
-    assert len(fused_calls) == (2 if autocast is None or weights in (autocast, torch.float32) else 1)
+    assert len(fused_calls) == (2 if autocast is None or weights in (autocast, torch.float32) else 0)
     for ours, theirs, exact in zip(*(model.parameters() for model in models), strict=True):
         assert error_of(ours.grad, exact.grad) < 3 * error_of(theirs.grad, exact.grad) + 1e-5
 
@@ -111,6 +110,25 @@ def test_the_cache_is_filled_and_read(device, fused_calls):
     for model in pair("gpt2", device):
         results.append(model(tokens[:, 4:], model(tokens[:, :4]).past_key_values).logits)
     assert len(fused_calls) == 4
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_an_empty_cache_takes_keys_and_values_without_a_copy(device):
+    ours, theirs = (model(batch(device)["input_ids"]).past_key_values for model in pair("gpt2", device))
+    assert type(ours) is type(theirs)
+    for layer, expected in zip(ours.layers, theirs.layers, strict=True):
+        assert layer.keys.untyped_storage().data_ptr() == layer.values.untyped_storage().data_ptr()
+        assert vars(layer).keys() >= vars(expected).keys()
+        assert_close((layer.keys, layer.values), (expected.keys, expected.values), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["without layers", "static"])
+def test_other_caches_fill_themselves(device, kind):
+    tokens, results = batch(device)["input_ids"], []
+    for model in pair("gpt2", device):
+        cache = transformers.StaticCache(model.config, 16) if kind == "static" else transformers.DynamicCache()
+        with torch.no_grad():
+            results.append([model(part, cache).logits for part in tokens.split(4, 1)])
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

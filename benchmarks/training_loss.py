@@ -1,0 +1,81 @@
+"""Compares the losses of GPT-2 small and a Llama, trained with and without apex. It needs transformers."""
+
+import re
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks import language_models as models
+from benchmarks.language_models import APEX, APEX_NARROW, GPT2, LLAMA, TORCH, Setup, Workload
+from benchmarks.measure import markdown_table, output_folder, publish, verdict
+
+STEPS, WARM_UP, WINDOW = 200, 40, 10
+LARGEST_GAP = 0.02
+SETUPS = {GPT2: [TORCH, APEX], LLAMA: [TORCH, APEX, APEX_NARROW]}
+
+Curves = dict[tuple[Workload, Setup], list[float]]
+
+
+def _words() -> Tensor:
+    """Python's docstrings, with a number for each word and sign."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+    import corpus
+
+    numbers: dict[bytes, int] = {}
+    words = re.findall(rb"\w+|\S", corpus.python_docstrings())
+    return torch.tensor([numbers.setdefault(word, len(numbers)) for word in words])
+
+
+def train(workload: Workload, setup: Setup) -> list[float]:
+    samples, length = workload.batch
+    passages = _words().unfold(0, length, 1)
+    chosen = torch.randint(len(passages), (STEPS, samples), generator=torch.Generator().manual_seed(0))
+    losses = []
+    with models.training(workload, setup) as training:
+        schedule = torch.optim.lr_scheduler.LinearLR(training.optimizer, 1 / WARM_UP, total_iters=WARM_UP)
+        for tokens in passages[chosen].to(models.DEVICE) % training.vocabulary:
+            losses.append(training.step(tokens))
+            schedule.step()
+    return torch.stack(losses).tolist()
+
+
+def _plot(curves: Curves, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, (workload, setups) in zip(figure.subplots(1, len(SETUPS)), SETUPS.items(), strict=True):
+        for setup, style in zip(setups, ["-", "--", ":"], strict=False):
+            axes.plot(curves[workload, setup], style, linewidth=1, label=str(setup))
+        axes.set(title=workload.name, xlabel="step", ylabel="loss")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def report(curves: Curves, folder: Path) -> None:
+    means = {row: torch.tensor(losses).view(-1, WINDOW).mean(1) for row, losses in curves.items()}
+    lines = []
+    for (workload, setup), mean in means.items():
+        gap = float((mean / means[workload, TORCH] - 1).abs().max())
+        judged = ["", ""] if setup == TORCH else [f"{gap:.2%}", verdict(gap <= LARGEST_GAP)]
+        lines.append([workload.name, setup, f"{mean[0]:.4f}", f"{mean[-1]:.4f}", *judged])
+    note = (
+        f"transformers {models.transformers_version()}. {STEPS} steps from one seed on the words of Python's "
+        f"docstrings, at a rate that rises to {models.LEARNING_RATE}. Losses are means of {WINDOW} steps."
+    )
+    header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch", f"At most {LARGEST_GAP:.0%}"]
+    table, picture = markdown_table(header, lines), "![The loss at each step](training_loss.png)"
+    publish(folder, "training_loss", "The loss of a fused model", note, table, picture)
+    _plot(curves, folder / "training_loss.png")
+
+
+def main() -> None:
+    folder = output_folder(__doc__)
+    rows = [(workload, setup) for workload, setups in SETUPS.items() for setup in setups]
+    report({row: train(*row) for row in rows}, folder)
+
+
+if __name__ == "__main__":
+    main()

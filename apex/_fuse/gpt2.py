@@ -1,7 +1,8 @@
-"""The training forward of GPT-2's block. Its attention, with the cache and the masks, stays transformers' own code."""
+"""The fused forward of GPT-2's block. Its attention, with the cache and the masks, stays transformers' own code."""
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -47,9 +48,27 @@ def _parts_of(block: Any) -> dict[str, Any] | str:
         kind: type = type(part)
         if reason := _why_unknown(name, kind, getattr(kind, "forward", None)):
             return reason
-        if reason := guards.why_it_must_run(part):
+        calls_hooks = name == "attn" and all(map(_records_weights, part._forward_hooks.values()))
+        if reason := guards.why_it_must_run(part, calls_hooks):
             return f"{name} {reason}"
-    return parts
+    return _why_foreign(parts["attn"]) or parts
+
+
+def _records_weights(hook: Any) -> bool:
+    """Whether it is the hook that transformers leaves on each attention once any call has asked for extra outputs."""
+    if getattr(hook, "__name__", "") != "output_capturing_hook" or not guards.is_stock(hook):
+        return False
+    captured = dict(
+        zip(hook.__code__.co_freevars, (cell.cell_contents for cell in hook.__closure__ or ()), strict=True)
+    )
+    return (captured.get("key"), captured.get("index")) == ("attentions", 1)
+
+
+def _why_foreign(attention: Any) -> str | None:
+    """An attention function is given the module, and a user's might tell it from its twin."""
+    names, chosen = vars(sys.modules[type(attention).__module__]), attention.config._attn_implementation
+    function = names["ALL_ATTENTION_FUNCTIONS"].get(chosen) or names["eager_attention_forward"]
+    return None if guards.is_stock(function) else f"its attention function, {chosen!r}, is not transformers' own"
 
 
 @functools.lru_cache
@@ -70,7 +89,8 @@ def make_forward(original: Any) -> Callable[..., Any]:
         given = guards.by_name(names, args, kwargs)
         x, _ = given.pop("hidden_states", None), given.pop("encoder_attention_mask", None)
         is_plain = given.pop("encoder_hidden_states", None) is None and not given.get("output_attentions")
-        if self.training and is_plain and guards.on_kernel(x):
+        # A checkpoint's recomputation must take the path that forward took, even after `eval()`.
+        if (self.training or torch.is_grad_enabled()) and is_plain and guards.on_kernel(x):
             given[cache_name] = cache.without_copies(given.get(cache_name))
             if (y := _fused(self, x, given)) is not None:
                 return (y,) if returns_tuple else y
@@ -97,19 +117,21 @@ def _fused(block: Any, x: Tensor, for_attention: dict[str, Any]) -> Tensor | Non
         return None
     rates = (_rate_of(parts["attn.resid_dropout"]), _rate_of(parts["mlp.dropout"]))
     settings = gpt2_block.Settings(dtype or x.dtype, (first.eps, second.eps), rates, x.is_cuda)
-    attention = _without_projections(parts["attn"])
-    return gpt2_block.block(x, parameters, settings, lambda qkv: attention.forward(qkv, **for_attention)[0])
+    return gpt2_block.block(x, parameters, settings, functools.partial(_attend, parts["attn"], for_attention))
 
 
 def _rate_of(dropout: Any) -> float:
     return dropout.p if dropout.training else 0.0
 
 
-def _without_projections(attention: Any) -> Any:
-    """A twin that takes the projected input, and returns what is still to be projected."""
+def _attend(attention: Any, arguments: dict[str, Any], qkv: Tensor) -> Tensor:
+    """Runs a twin of the module that takes the projected input, and returns what is still to be projected."""
     twin = object.__new__(type(attention))
     vars(twin).update(vars(attention), c_attn=_unchanged, c_proj=_unchanged, resid_dropout=_unchanged)
-    return twin
+    result = twin.forward(qkv, **arguments)
+    for hook in attention._forward_hooks.values():  # each of which `_records_weights`
+        hook(attention, (), result)
+    return result[0]
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -65,9 +65,10 @@ def feeds_gemms(module: nn.Module) -> bool:
     return getattr(module, FEEDS_GEMMS, False) and not module._forward_hooks and not every_module._global_forward_hooks
 
 
-def why_it_must_run(module: nn.Module) -> str | None:
+def why_it_must_run(module: nn.Module, calls_forward_hooks: bool = False) -> str | None:
     """Why doing a module's arithmetic, in place of calling it, would be noticed."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    skips_forward_hooks = module._forward_hooks and not calls_forward_hooks
+    if skips_forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return "has hooks"
     if (
         every_module._global_forward_hooks

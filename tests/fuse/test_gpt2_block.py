@@ -123,22 +123,69 @@ def test_an_empty_cache_takes_keys_and_values_without_a_copy(device):
 
 
 @pytest.mark.parametrize("kind", ["without layers", "static"])
-def test_other_caches_fill_themselves(device, kind):
+def test_other_caches_fill_themselves(device, kind, fused_calls):
     tokens, results = batch(device)["input_ids"], []
     for model in pair("gpt2", device):
         cache = transformers.StaticCache(model.config, 16) if kind == "static" else transformers.DynamicCache()
         with torch.no_grad():
             results.append([model(part, cache).logits for part in tokens.split(4, 1)])
+    assert len(fused_calls) == 6
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_cross_attention_and_attention_weights_take_the_blocks_own_code(device, fused_calls):
+def test_the_cache_may_be_reset_or_detached(device):
+    model, tokens = apex.fuse(build("gpt2", device)), batch(device)["input_ids"]
+    model(tokens).past_key_values.reset()
+    assert not model(tokens).past_key_values.layers[0].keys.detach_().requires_grad
+
+
+@pytest.mark.parametrize("where", ["cache", "layer", "cache class", "layer class"])
+def test_a_patched_cache_update_still_counts(device, where, monkeypatch):
+    models, tokens = pair("gpt2", device), batch(device)["input_ids"]
+    before = models[0](tokens).logits
+    caches = [transformers.DynamicCache(config=model.config) for model in models]
+    owners = [cache if "cache" in where else cache.layers[0] for cache in caches]
+    for owner in [type(owners[0])] if "class" in where else owners:
+        monkeypatch.setattr(owner, "update", lambda *a, f=owner.update, **k: [x.round() for x in f(*a, **k)])
+    ours, theirs = (model(tokens, cache).logits for model, cache in zip(models, caches, strict=True))
+    assert error_of(ours, theirs) < 1e-3 < error_of(before, theirs)
+
+
+def test_cross_attention_takes_the_blocks_own_code(device, fused_calls):
     models = pair("gpt2", device, add_cross_attention=True)
     assert_same_step(*models, **batch(device), encoder_hidden_states=torch.randn(3, 4, 32, device=device))
-    models = pair("gpt2", device, attn_implementation="eager")
-    weights = [model(**batch(device), output_attentions=True).attentions for model in models]
-    assert_close(*weights, rtol=1e-4, atol=1e-4)
     assert not fused_calls
+
+
+def test_extra_outputs_come_back_and_leave_the_blocks_fused(device, fused_calls):
+    models, outputs = pair("gpt2", device, attn_implementation="eager"), []
+    for model in models:
+        output = model(**batch(device), output_attentions=True, output_hidden_states=True)
+        outputs.append((*output.attentions, *output.hidden_states))
+    assert len(outputs[0]) == 5
+    assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    fused_calls.clear()
+    assert_same_step(*models, **batch(device))
+    assert (len(fused_calls), apex.fusion_report(models[0]).left) == (2, {})
+
+
+def test_a_checkpoint_is_recomputed_alike_after_eval(device):
+    models = pair("gpt2", device, use_cache=False)
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        loss = model(**batch(device)).loss
+        model.eval()
+        loss.backward()
+    assert error_of(*(model.transformer.wpe.weight.grad for model in models)) < 1e-4
+
+
+def test_a_users_attention_function_is_given_the_module_itself(device, monkeypatch):
+    seen, functions = [], transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    model, stock = apex.fuse(build("gpt2", device)), functions["sdpa"]
+    monkeypatch.setitem(functions._global_mapping, "sdpa", lambda m, *a, **k: seen.append(m) or stock(m, *a, **k))
+    assert set(apex.fusion_report(model).left.values()) == {"its attention function, 'sdpa', is not transformers' own"}
+    step(model, **batch(device))
+    assert seen == [block.attn for block in model.transformer.h]
 
 
 @pytest.mark.parametrize("name", PARTS)

@@ -100,7 +100,10 @@ class CheckpointedOptimizer(Optimizer):
             )
         others, groups = dict(saved["state"]), []
         for number, (group, live) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
-            group = {key: value for key, value in self.defaults.items() if key != "differentiable"} | dict(group)
+            missing = {key: value for key, value in self.defaults.items() if key != "differentiable"}
+            if "rounding_seed" in live:  # each group has its own
+                missing["rounding_seed"] = live["rounding_seed"]
+            group = missing | dict(group)
             states = [dict(others.pop(index, {})) for index in group["params"]]
             self._import_settings(f"{type(self).__name__}, group {number} of the checkpoint", group, live, states)
             self._import_group(group, live["params"], states)

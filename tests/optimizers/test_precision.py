@@ -194,6 +194,14 @@ def test_a_checkpoints_moments_take_the_dtype_that_was_asked_for(source, dtype, 
     assert_equal(moments_of(usual, param), [moment.to(dtype) for moment in moments_of(optimizer, param)])
 
 
+@pytest.mark.parametrize("options", [{"moment_dtype": torch.bfloat16}, {"bf16_mode": "stochastic"}])
+def test_groups_keep_their_own_seeds_when_a_checkpoint_has_none(options):
+    params = [torch.ones(1), torch.ones(1)]
+    earlier, optimizer = (FusedAdam([{"params": [param]} for param in params], **given) for given in ({}, options))
+    optimizer.load_state_dict(earlier.state_dict())
+    assert len({group["rounding_seed"] for group in optimizer.param_groups}) == 2
+
+
 def test_fp16_moments_are_refused():
     with pytest.raises(ValueError, match=r"moment_dtype is torch.float16; choose torch.float32 or torch.bfloat16"):
         FusedAdam([torch.ones(1)], moment_dtype=torch.float16)

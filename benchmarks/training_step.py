@@ -1,5 +1,6 @@
 """Times a whole training step of GPT-2 small and of a Llama. It needs transformers, and compiles for minutes."""
 
+import functools
 import importlib.util
 from pathlib import Path
 from typing import NamedTuple
@@ -8,13 +9,14 @@ import torch
 
 from benchmarks import language_models as models
 from benchmarks.language_models import APEX, APEX_NARROW, GPT2, LIGER, LLAMA, LLAMA_AUTOCAST, TORCH, Setup, Workload
-from benchmarks.measure import markdown_table, output_folder, publish, verdict, wall_time
+from benchmarks.measure import device_time, markdown_table, output_folder, publish, verdict, wall_time
 
 
 class Result(NamedTuple):
     milliseconds: float
     gigabytes: float
     graph_breaks: int
+    gpu_milliseconds: float
 
 
 Results = dict[tuple[Workload, Setup], Result]
@@ -54,18 +56,19 @@ def measure(workload: Workload, setup: Setup) -> Result:
     breaks.clear()
     with models.training(workload, setup) as training:
         tokens = torch.randint(training.vocabulary, workload.batch, device=models.DEVICE)
-        training.step(tokens)  # compiles, and allocates the optimizer's state
+        step = functools.partial(training.step, tokens)
+        step()  # compiles, and allocates the optimizer's state
         torch.cuda.reset_peak_memory_stats()
-        microseconds = wall_time(lambda: training.step(tokens), calls=8, repeats=3)
-        return Result(microseconds / 1e3, torch.cuda.max_memory_allocated() / 1e9, breaks.total())
+        wall, peak = wall_time(step, calls=8, repeats=5), torch.cuda.max_memory_allocated()
+        return Result(wall / 1e3, peak / 1e9, breaks.total(), device_time(step, repeats=3) / 1e3)
 
 
 def _figures(results: Results) -> str:
     lines = []
-    for (workload, setup), (milliseconds, gigabytes, _) in results.items():
+    for (workload, setup), (milliseconds, gigabytes, _, gpu) in results.items():
         speedup = results[workload, TORCH].milliseconds / milliseconds
-        lines.append([workload.name, setup, f"{milliseconds:.1f}", f"{speedup:.2f}×", f"{gigabytes:.2f}"])
-    return markdown_table(["Model", "Setup", "Step, ms", "Speed-up", "Peak memory, GB"], lines)
+        lines.append([workload.name, setup, f"{milliseconds:.1f}", f"{speedup:.2f}×", f"{gpu:.1f}", f"{gigabytes:.2f}"])
+    return markdown_table(["Model", "Setup", "Step, ms", "Speed-up", "GPU time, ms", "Peak memory, GB"], lines)
 
 
 def _targets(results: Results) -> str:
@@ -103,9 +106,10 @@ def _plot(results: Results, path: Path) -> None:
 
 def report(results: Results, folder: Path) -> None:
     note = (
-        f"transformers {models.transformers_version()}, random weights and one random batch, with clipping, by the "
-        "host's clock. AdamW is torch's fused one. Its moments have the weights' dtype, where FusedAdam's are fp32 "
-        "unless `moment_dtype` says otherwise: 4 more bytes for each bf16 parameter."
+        f"transformers {models.transformers_version()}, random weights and one random batch, with clipping. A step is "
+        "timed by the host's clock; where its GPU time is much less, the host sets the pace.\n\n"
+        "AdamW is torch's fused one. Its moments have the weights' dtype, where FusedAdam's are fp32 unless "
+        "`moment_dtype` says otherwise: 4 more bytes for each bf16 parameter."
     )
     picture = "![Time and peak memory of a step](training_step.png)"
     publish(folder, "training_step", "A whole training step", note, _figures(results), _targets(results), picture)

@@ -46,7 +46,7 @@ def main() -> int:
     try:
         library = _native.load()
         if library is None:
-            print(f"variant: Python layer alone; get the kernels with {_library.install_command('')}")
+            print(f"variant: Python layer alone; get the kernels with {_library.install_command()}")
         else:
             print(f"variant: {library.variant}, from {library.path}")
             _native.check_driver(library)

@@ -52,9 +52,10 @@ def dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
 
 
-def install_command(build: str) -> str:
+def install_command(build: str = "") -> str:
     """The cure for a missing or unsuitable library: installing the package whose build string starts with `build`."""
-    return f'`{CONDA_COMMAND} "apex=*={build}*"` ({CHANNEL_HINT})'
+    spec = f'"apex=*={build}*"' if build else "apex"
+    return f"`{CONDA_COMMAND} {spec}` ({CHANNEL_HINT})"
 
 
 def read(path: Path) -> Library:

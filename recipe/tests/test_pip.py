@@ -42,6 +42,7 @@ def test_the_python_layer_installs_and_works(workspace, source, call, tmp_path, 
     report = call(tools / "python", "-m", "apex", cwd=tmp_path, PATH=str(tools)).stdout
     assert f"in {venv}" in report
     assert "cpu: portable" in report
+    assert f"`{CONDA_COMMAND}`" in report
     assert call(tools / "python", "-c", "import amp_C; print(amp_C.__file__)", cwd=tmp_path).stdout.startswith(
         str(venv)
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._fuse import cache, guards, masks
+from apex._fuse import cache, guards
 from apex._ops import backend, gpt2_block
 
 PREFIX = "transformers.models.gpt2.modeling_gpt2.GPT2"
@@ -87,8 +87,6 @@ def make_forward(original: Any) -> Callable[..., Any]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = guards.by_name(names, args, kwargs)
-        if masks.KEYWORD in given:
-            return original.forward(self, **masks.dropped(given))
         x, _ = given.pop("hidden_states", None), given.pop("encoder_attention_mask", None)
         is_plain = given.pop("encoder_hidden_states", None) is None and not given.get("output_attentions")
         # A checkpoint's recomputation must take the path that forward took, even after `eval()`.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._fuse import guards, masks
+from apex._fuse import guards
 from apex._ops import backend
 from apex.losses import linear_cross_entropy
 
@@ -47,7 +47,7 @@ def make_forward(original: Any) -> Callable[..., Any]:
         if not _needs_only_loss(self, given) or obstacle(self):
             return original.forward(self, *args, **kwargs)
         for_body = {k: v for k, v in given.items() if k not in _FOR_THE_HEAD and (passes_others or k in names)}
-        outputs = getattr(self, self.base_model_prefix)(**masks.announced(self.config, for_body))
+        outputs = getattr(self, self.base_model_prefix)(**for_body)
         loss = _loss(self.lm_head, outputs.last_hidden_state, given)
         return output_type(loss=loss, **{field: getattr(outputs, field) for field in fields})
 

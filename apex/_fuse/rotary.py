@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._fuse import guards, masks
+from apex._fuse import guards
 from apex._ops.rotary import rotate_sequences
 
 _GLOBAL = "apply_rotary_pos_emb"
@@ -27,8 +27,6 @@ def obstacle(module: Any) -> str | None:
 
 def make_forward(original: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if masks.KEYWORD in kwargs:
-            kwargs = masks.dropped(kwargs)
         if not guards.on_kernel(args[0] if args else kwargs.get("hidden_states")) or obstacle(self):  # type: ignore[arg-type]
             return original.forward(self, *args, **kwargs)
         return _with_our_rotary(original.forward)(self, *args, **kwargs)

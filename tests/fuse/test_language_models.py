@@ -206,58 +206,6 @@ def test_it_compiles_to_one_graph(device, family):
         assert_same_step(compiled, plain, tolerance=0.05, **batch(device))
 
 
-def compiled_with_record(model):
-    """Also returns a list, which gets whether each attention in the graph has a mask."""
-    masked = []
-
-    def backend(graph, inputs):
-        for part in graph.modules():
-            nodes = part.graph.nodes if hasattr(part, "graph") else []
-            masked.extend(node.kwargs["attn_mask"] is not None for node in nodes if "scaled_dot" in str(node.target))
-        return graph
-
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend=backend), masked
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_compiled_attention_is_causal_without_a_mask(device, family):
-    fused, plain = pair(family, device, num_hidden_layers=1)
-    compiled, masked = compiled_with_record(fused)
-    assert_same_step(compiled, plain, **batch(device))
-    assert masked == [False]
-
-
-@pytest.mark.parametrize("reason", ["padding", "packing", "window", "hook"])
-def test_compiled_attention_keeps_any_other_mask(device, reason):
-    options = {"sliding_window": 4} if reason == "window" else {}
-    fused, plain = pair("mistral", device, num_hidden_layers=1, use_cache=False, **options)
-    inputs = batch(device)
-    if reason == "padding":
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"]).index_fill_(1, torch.tensor(2).to(device), 0)
-    if reason == "packing":
-        inputs["position_ids"] = (torch.arange(9, device=device) % 5).expand(3, 9)
-    if reason == "hook":
-        everything = {"attention_mask": torch.ones(3, 1, 9, 9, dtype=torch.bool, device=device)}
-        for model in (fused, plain):
-            layer = model.model.layers[0]
-            layer.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | everything), with_kwargs=True)
-    compiled, masked = compiled_with_record(fused)
-    assert_same_step(compiled, plain, **inputs)
-    assert masked == [True]
-
-
-@both_kinds
-def test_a_compiled_model_with_checkpoints_or_an_unfused_layer(device, family):
-    fused, plain = pair(family, device, use_cache=False)
-    block = fused.transformer.h[0] if family == "gpt2" else fused.model.layers[0].self_attn
-    block.__class__ = type(block).__base__
-    assert_same_step(compiled_with_record(fused)[0], plain, **batch(device))
-    fused.gradient_checkpointing_enable({"use_reentrant": False})
-    torch.compiler.reset()
-    assert_same_step(torch.compile(fused, backend="aot_eager"), plain, **batch(device))
-
-
 def step_under_ddp():
     rank = torch.distributed.get_rank()
     inputs = {name: tensor[rank:] for name, tensor in batch().items()}

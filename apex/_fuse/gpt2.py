@@ -58,9 +58,8 @@ def _records_weights(hook: Any) -> bool:
     """Whether it is the hook that transformers leaves on each attention once any call has asked for extra outputs."""
     if getattr(hook, "__name__", "") != "output_capturing_hook" or not guards.is_stock(hook):
         return False
-    captured = dict(
-        zip(hook.__code__.co_freevars, (cell.cell_contents for cell in hook.__closure__ or ()), strict=True)
-    )
+    values = (cell.cell_contents for cell in hook.__closure__ or ())
+    captured = dict(zip(hook.__code__.co_freevars, values, strict=True))
     return (captured.get("key"), captured.get("index")) == ("attentions", 1)
 
 

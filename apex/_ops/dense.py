@@ -115,9 +115,8 @@ def _layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
         # cuBLASLt applies both in the GEMM's epilogue.
         return torch._addmm_activation(bias, x, weight.t()), None
     product = x.mm(weight.t())
-    return activate(
-        product, bias, activation, backend.on_kernel(product, bias)
-    ), product if activation == GELU else None
+    output = activate(product, bias, activation, backend.on_kernel(product, bias))
+    return output, product if activation == GELU else None
 
 
 def activate(product: Tensor, bias: Tensor | None, activation: int, kernel: bool) -> Tensor:

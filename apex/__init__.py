@@ -8,7 +8,7 @@ import importlib.util
 import warnings
 from typing import Any
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 _FROM_FUSE = ("fuse", "fusion_report")
 

@@ -1,4 +1,4 @@
-{% set version = "1.0.0" %}
+{% set version = "1.1.0" %}
 {% set build = 0 %}
 
 # APEX_VARIANTS lists the variants to build. By default they are those that this machine's driver can run.

@@ -96,7 +96,7 @@ def test_other_names_are_attribute_errors(name):
 
 @pytest.mark.skipif(FROM_SOURCE, reason="apex is not installed")
 def test_the_metadata_names_the_distribution():
-    assert importlib.metadata.version("apex") == apex.__version__ == "1.0.0"
+    assert importlib.metadata.version("apex") == apex.__version__ == "1.1.0"
 
 
 @pytest.mark.parametrize(("rank", "count"), [(0, 1), (1, 0)])

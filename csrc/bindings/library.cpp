@@ -17,7 +17,7 @@
 extern "C" {
 
 APEX_EXPORT const char* apex_library_marker() {
-  return "apex-library version=1.0.0 variant=" APEX_VARIANT " driver=" APEX_OLDEST_DRIVER
+  return "apex-library version=1.1.0 variant=" APEX_VARIANT " driver=" APEX_OLDEST_DRIVER
          " architectures=" APEX_ARCHITECTURES ";";
 }
 }

@@ -62,7 +62,7 @@ def test_upstreams_install_scripts_give_a_whole_wheel_and_the_conda_command(sour
     done = call(*pip, *options, ".", cwd=source, **variables)
     assert CONDA_COMMAND in done.stdout + done.stderr
 
-    with zipfile.ZipFile(tmp_path / "apex-1.0.0-py3-none-any.whl") as wheel:
+    with zipfile.ZipFile(tmp_path / "apex-1.1.0-py3-none-any.whl") as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(source).as_posix() for path in source.glob("apex/**/*.py")}
     assert packed == {name.removeprefix("apex/_extensions/") for name in modules} - {"__init__.py"}

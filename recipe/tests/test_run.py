@@ -59,8 +59,8 @@ def test_only_what_changed_is_rebuilt(monkeypatch, tmp_path):
 
     def conda(title, *arguments, APEX_VARIANTS, **variables):
         builds.append(APEX_VARIANTS)
-        compiled = [f"linux-64/apex-1.0.0-{variant}_h0_0.conda" for variant in APEX_VARIANTS.split()]
-        for name in ["noarch/apex-python-1.0.0-py_0.conda", *compiled]:
+        compiled = [f"linux-64/apex-1.1.0-{variant}_h0_0.conda" for variant in APEX_VARIANTS.split()]
+        for name in ["noarch/apex-python-1.1.0-py_0.conda", *compiled]:
             (workspace.channel / name).parent.mkdir(exist_ok=True)
             (workspace.channel / name).touch()
 

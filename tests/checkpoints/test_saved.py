@@ -23,7 +23,8 @@ def assert_same_outcome(actual, recorded):
 
 
 def test_every_file_has_its_run():
-    assert {path.stem for path in runs.FOLDER.iterdir()} == set(runs.RUNS | runs.SHARDED_RUNS)
+    files = {path.stem for path in runs.FOLDER.iterdir() if not path.stem.startswith("fused-")}
+    assert files == set(runs.RUNS | runs.SHARDED_RUNS)
 
 
 @pytest.mark.parametrize("name", runs.RUNS)

@@ -77,7 +77,7 @@ def run(page: Path, folder: str) -> None:
 
 def main() -> int:
     failed = []
-    for page in filter(blocks_of, [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]):
+    for page in filter(blocks_of, [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*/*.md"))]):
         print(page.name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             process = multiprocessing.get_context("fork").Process(target=run, args=(page, folder))

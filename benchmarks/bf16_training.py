@@ -48,8 +48,8 @@ def main() -> None:
         f" Losses are means of {WINDOW} steps."
     )
     table = markdown_table(["Weights", "Final loss", "Above fp32"], rows)
-    publish(output, "bf16_training", "Training in bf16", note, table, "![The four loss curves](bf16_training.png)")
-    plot(curves, output / "bf16_training.png")
+    publish(output, "bf16_training", "Training in bf16", note, table, "![The four loss curves](bf16-training.png)")
+    plot(curves, output / "bf16-training.png")
 
 
 if __name__ == "__main__":

@@ -88,10 +88,10 @@ def output_folder(description: str | None, needs_gpu: bool = True) -> Path:
 
 def publish(folder: Path, name: str, title: str, *sections: str) -> None:
     """Prints the page of `benchmarks.<name>`, and writes it to the folder."""
-    caption = f"{conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](../performance.md)."
+    caption = f"{conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](method.md)."
     text = "\n\n".join([f"# {title}", caption, *(section.strip() for section in sections)]) + "\n"
     print(text)
-    (folder / f"{name}.md").write_text(text, encoding="utf-8")
+    (folder / f"{name.replace('_', '-')}.md").write_text(text, encoding="utf-8")
 
 
 def verdict(met: bool) -> str:

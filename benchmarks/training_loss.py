@@ -66,9 +66,9 @@ def report(curves: Curves, folder: Path) -> None:
         f"docstrings, at a rate that rises to {models.LEARNING_RATE}. Losses are means of {WINDOW} steps."
     )
     header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch", f"At most {LARGEST_GAP:.0%}"]
-    table, picture = markdown_table(header, lines), "![The loss at each step](training_loss.png)"
+    table, picture = markdown_table(header, lines), "![The loss at each step](training-loss.png)"
     publish(folder, "training_loss", "The loss of a fused model", note, table, picture)
-    _plot(curves, folder / "training_loss.png")
+    _plot(curves, folder / "training-loss.png")
 
 
 def main() -> None:

@@ -111,9 +111,9 @@ def report(results: Results, folder: Path) -> None:
         "AdamW is torch's fused one. Its moments have the weights' dtype, where FusedAdam's are fp32 unless "
         "`moment_dtype` says otherwise: 4 more bytes for each bf16 parameter."
     )
-    picture = "![Time and peak memory of a step](training_step.png)"
+    picture = "![Time and peak memory of a step](training-step.png)"
     publish(folder, "training_step", "A whole training step", note, _figures(results), _targets(results), picture)
-    _plot(results, folder / "training_step.png")
+    _plot(results, folder / "training-step.png")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Imports and includes point one way, as docs/architecture.md draws them."""
+"""Imports and includes point one way, as docs/reference/architecture.md draws them."""
 
 import ast
 import importlib.util

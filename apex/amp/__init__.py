@@ -1,4 +1,4 @@
-"""Mixed precision in three lines: `initialize`, then `scale_loss` around backward. See docs/mixed-precision.md."""
+"""Mixed precision: `initialize`, then `scale_loss` around backward. See docs/guide/mixed-precision.md."""
 
 from apex.amp._amp_state import _amp_state, master_params
 from apex.amp.amp import (

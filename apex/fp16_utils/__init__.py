@@ -1,4 +1,4 @@
-"""Mixed precision by hand, as it was done before apex.amp. See docs/mixed-precision.md."""
+"""Mixed precision by hand, as it was done before apex.amp. See docs/guide/mixed-precision.md."""
 
 from apex.fp16_utils.fp16_optimizer import FP16_Optimizer
 from apex.fp16_utils.fp16util import (

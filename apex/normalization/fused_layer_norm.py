@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm as modules, functions and autograd Functions. docs/normalization.md has the dtype rules."""
+"""LayerNorm and RMSNorm as modules, functions and autograd Functions. See docs/reference/normalization.md."""
 
 import warnings
 from collections.abc import Sequence

@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 
 class FusedOptimizer(CheckpointedOptimizer):
-    """Unscales, clips, skips, and keeps master weights, for any rule. docs/optimizers.md describes the options."""
+    """Unscales, clips, skips, and keeps master weights, for any rule. docs/guide/optimizers.md has the options."""
 
     #: The norm of the unscaled gradients at the last step, before clipping; None unless `max_grad_norm` is set.
     grad_norm: Tensor | None = None

@@ -32,7 +32,7 @@ class DistributedFusedAdam(ShardedOptimizer):
     """FusedAdam on the mean gradient of all ranks, in place of DistributedDataParallel.
 
     Backward moves each gradient into the optimizer and leaves `.grad` None. They add up there until `zero_grad`.
-    docs/sharded-optimizers.md describes the options.
+    docs/guide/sharded-optimizers.md describes the options.
     """
 
     # Clients name these in annotations. Their fields are not upstream's.

@@ -160,7 +160,7 @@ class _ParallelLinear(_ShardedLayer):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """A linear layer of which each rank computes a slice of the outputs. docs/model-parallelism.md has the options."""
+    """A linear layer of which each rank computes a slice of the outputs. See docs/guide/model-parallelism.md."""
 
     _partition_dim = 0
 
@@ -221,7 +221,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """A linear layer of which each rank reads a slice of the inputs. docs/model-parallelism.md has the options."""
+    """A linear layer of which each rank reads a slice of the inputs. See docs/guide/model-parallelism.md."""
 
     _partition_dim = 1
 

@@ -13,6 +13,7 @@ CSRC = Path(__file__).parent.parent / "csrc"
 # From the bottom. A module imports from its own layer and those below; a name that is not listed is in `None`'s.
 LAYERS = [
     {"__init__", "_library"},
+    {"_torch"},
     {"_native"},
     {"_ops", "_autocast_utils"},
     {"optimizers", "normalization", "multi_tensor_apply"},

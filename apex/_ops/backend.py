@@ -1,24 +1,13 @@
 """Decides whether a call runs on our CUDA kernels or on the portable PyTorch form."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from apex import _native
+from apex import _native, _torch
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
-# Traced by torch.compile, is_exporting() says True. This mark has the compiler call the function instead; it is what
-# torch.compiler.assume_constant_result sets, without the second that importing the compiler takes.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def takes_function(*tensors: Tensor | None) -> bool:
@@ -30,12 +19,7 @@ def takes_function(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and type(tensor) not in _PLAIN_TYPES:
             return False
-    return not (
-        torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_exporting()
-    )
+    return not _torch.is_transforming()
 
 
 def on_kernel(first: Tensor, *others: Tensor | None) -> bool:
@@ -58,17 +42,12 @@ def backward_on_kernel(grad: Tensor) -> bool:
     return not (
         torch.is_grad_enabled()
         or type(grad) not in _PLAIN_TYPES
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(grad)
+        or _torch.is_in_torch_func()
+        or _torch.is_batched_gradient(grad)
     )
 
 
-def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``function.apply`` for callers that `takes_function`, outside torch.compile.
-
-    It leaves out the Python wrapper, which only looks for ``torch.func`` and costs a tenth of a small call.
-    """
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+eager_apply = _torch.quick_apply
 
 
 def as_output(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex import _torch
 from apex._ops import backend
 
 _library = torch.library.Library("apex", "FRAGMENT")
@@ -113,7 +114,7 @@ def _layer_forward(x: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
         return functional.linear(x, weight, bias), None
     if activation == RELU and bias is not None and x.shape[1] > 0:
         # cuBLASLt applies both in the GEMM's epilogue.
-        return torch._addmm_activation(bias, x, weight.t()), None
+        return _torch.addmm_relu(bias, x, weight.t()), None
     product = x.mm(weight.t())
     output = activate(product, bias, activation, backend.on_kernel(product, bias))
     return output, product if activation == GELU else None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops import backend
 
 _DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -25,6 +26,6 @@ def require(holds: Tensor, values: Tensor, rule: str) -> None:
             raise RuntimeError(f"{rule}, but entry {place} is {values[tuple(place)].item()}")
     else:
         # The assert has no batching rule, so it looks at all of vmap's batch at once.
-        while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(holds):
-            holds = torch._C._functorch.get_unwrapped(holds)
-        torch._assert_async(holds.all(), rule)
+        if not torch.compiler.is_compiling():
+            holds = torch.func.debug_unwrap(holds)
+        _torch.assert_async(holds.all(), rule)

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from apex import _torch
+
 #: A number, a tensor of one element, or a tensor with an element per row.
 Scalar = float | Tensor
 #: One list per operand, with a tensor per row. None is an operand that the pass does without.
@@ -59,7 +61,7 @@ def owns_memory(kind: type) -> bool:
 @functools.cache
 def _can_borrow_handles() -> bool:
     probe = torch.empty(1, device="cpu")
-    return torch.ops.apex._handle_word(probe) == getattr(probe, "_cdata", None)
+    return torch.ops.apex._handle_word(probe) == _torch.handle(probe)
 
 
 @functools.cache
@@ -95,7 +97,7 @@ class Table:
             if column is not None:
                 if not all(map(owns_memory, set(map(type, column)))):
                     return [(count, None)]
-                words.frombytes(struct.pack(f"{count}Q", *[tensor._cdata for tensor in column]))
+                words.frombytes(struct.pack(f"{count}Q", *map(_torch.handle, column)))
                 mask |= 1 << index
         whole = cls(count, device)
         masks = mask, has_remainders << COMPANION

@@ -1,0 +1,250 @@
+"""Every private name of torch that apex leans on. No other file may use one.
+
+Each is declared with `_private`, beside a check of what apex expects of it. The tests and `python -m apex` run the
+checks. Where a torch lacks a name, a public path stands in, or else its use raises an error that names the torch to
+install. The names here are torch's own objects, not wrappers, so a call costs no more and torch.compile knows them.
+"""
+
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from apex._library import OLDEST_TORCH, dotted, parse_version
+
+NEWEST_CHECKED = (2, 14)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Name(NamedTuple):
+    path: str
+    check: Callable[[Any], object]  # takes `used`, and returns whether it does what apex expects
+    used: Any  # torch's object, or what stands in for it
+    public: Any
+
+
+NAMES: list[Name] = []
+
+
+def _private(path: str, check: Callable[[Any], object], public: Any = None) -> Any:
+    """The object at `path`; on a torch without it, `public`, or else a function that raises.
+
+    A property, such as ``torch.Tensor._version``, gives a function that reads it.
+    """
+    try:
+        used = _find(path)
+    except (AttributeError, ImportError):
+        used = functools.partial(_refuse, path) if public is None else public
+    NAMES.append(Name(path, check, used, public))
+    return used
+
+
+def _find(path: str) -> Any:
+    found: Any = torch
+    for part in path.split(".")[1:]:
+        is_unloaded = hasattr(found, "__path__") and not hasattr(found, part)
+        found = importlib.import_module(f"{found.__name__}.{part}") if is_unloaded else getattr(found, part)
+    return operator.attrgetter(part) if hasattr(type(found), "__set__") else found
+
+
+def _complaint(path: str) -> str:
+    return (
+        f"apex needs {path}, which torch {torch.__version__} has changed; upgrade apex, or install a torch from "
+        f"{dotted(OLDEST_TORCH)} to {dotted(NEWEST_CHECKED)}"
+    )
+
+
+def _refuse(path: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(_complaint(path))
+
+
+def failures() -> list[str]:
+    """Runs every check on the CPU. Returns a message, with the cure, for each name that fails."""
+    messages = []
+    for name in NAMES:
+        try:
+            with torch.enable_grad():
+                holds = name.check(name.used)
+        except Exception:  # a changed name can fail in any way
+            holds = False
+        if not holds:
+            messages.append(_complaint(name.path))
+    return messages
+
+
+def _inside(transform: Callable[..., Any], look: Callable[[Tensor], Any]) -> Any:
+    """What `look` makes of its argument under a transform such as vmap."""
+    seen = []
+    transform(lambda x: seen.append(look(x)) or x + 1)(torch.ones(2))  # type: ignore[func-returns-value]
+    return seen[0]
+
+
+def _in_backward(look: Callable[[Tensor], Any], **options: Any) -> Any:
+    """What `look` makes of a gradient during a backward pass."""
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.grad_fn.register_prehook(lambda grads: seen.append(look(grads[0])))  # type: ignore[union-attr]
+    torch.autograd.grad(y, x, torch.ones((3, 2) if options else 2), **options)
+    return seen[0]
+
+
+# The compiler
+
+
+def _marks_as_constant(assume_constant_result: Any) -> bool:
+    return vars(assume_constant_result(lambda: None)).items() <= vars(constant_result(lambda: None)).items()
+
+
+def constant_result(function: _F) -> _F:
+    """``torch.compiler.assume_constant_result``, without the second that importing the compiler takes."""
+    if parse_version(torch.__version__) > NEWEST_CHECKED:
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_private("torch.compiler.assume_constant_result", _marks_as_constant)
+
+#: ``torch.compiler.disable``, which imports the compiler only at the first call.
+disable_compiler = _private(
+    "torch._disable_dynamo", lambda disable: disable(lambda x: -x)(1) == -1, torch.compiler.disable
+)
+
+
+@constant_result  # traced by torch.compile, is_exporting() says True
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Transforms
+
+
+def _tells_dual_level(level: Any) -> bool:
+    with forward_ad.dual_level():
+        inside = is_transforming()
+    return inside and not is_transforming()
+
+
+#: True under ``torch.jit.trace``, and quicker than ``torch.jit.is_tracing``.
+is_tracing = _private("torch._C._get_tracing_state", lambda is_tracing: not is_tracing(), torch.jit.is_tracing)
+is_in_torch_func = _private(
+    "torch._C._are_functorch_transforms_active", lambda active: _inside(torch.vmap, lambda _: active()) and not active()
+)
+#: Whether a gradient is one of ``is_grads_batched``.
+is_batched_gradient = _private(
+    "torch._C._functorch.is_legacy_batchedtensor",
+    lambda is_batched: _in_backward(is_batched, is_grads_batched=True) and not _in_backward(is_batched),
+)
+_private("torch.autograd.forward_ad._current_level", _tells_dual_level)
+
+
+def is_transforming() -> bool:
+    """Whether tracing, ``torch.func``, forward-mode AD or export is under way."""
+    try:
+        return is_tracing() or is_in_torch_func() or forward_ad._current_level >= 0 or _is_exporting()
+    except AttributeError:
+        _refuse("torch.autograd.forward_ad._current_level")
+
+
+# Autograd
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` outside torch.compile and `is_transforming`.
+
+    It leaves out the Python wrapper, which only looks for ``torch.func`` and costs a tenth of a small call.
+    """
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def _applies_quickly(_: Any) -> bool:
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 3)
+        backward = staticmethod(lambda ctx, grad: grad * 5)
+
+    x = torch.ones((), requires_grad=True)
+    y = quick_apply(Triple)(x)
+    return y.item() == 3 and torch.autograd.grad(y, x)[0].item() == 5
+
+
+def _calls_back_at_the_end(queue: Any) -> bool:
+    calls: list[None] = []
+    return _in_backward(lambda _: queue(lambda: calls.append(None)) or len(calls)) == 0 and len(calls) == 1
+
+
+_private("torch._C._FunctionBase", _applies_quickly)
+#: The number of the backward pass that is running, or -1.
+current_backward_id = _private(
+    "torch._C._current_graph_task_id", lambda number: number() == -1 and _in_backward(lambda _: number()) >= 0
+)
+current_autograd_node = _private(
+    "torch._C._current_autograd_node", lambda node: node() is None and "Mul" in _in_backward(lambda _: node().name())
+)
+#: Has a function called when the running backward pass ends.
+queue_callback = _private("torch.autograd.Variable._execution_engine.queue_callback", _calls_back_at_the_end)
+#: False inside ``autograd.grad`` and ``backward(inputs=...)``.
+is_whole_backward = _private(
+    "torch.autograd._is_checkpoint_valid", lambda is_whole: is_whole() and not _in_backward(lambda _: is_whole())
+)
+
+
+# Tensors
+
+#: How often a tensor has been changed in place.
+version = _private("torch.Tensor._version", lambda version: version(torch.ones(1).add_(1)) > version(torch.ones(1)))
+is_view = _private("torch.Tensor._is_view", lambda is_view: is_view(torch.ones(2)[1:]) and not is_view(torch.ones(2)))
+#: The address of a tensor's C++ object. apex/_ops/multi_tensor/table.py verifies it, and does without if it must.
+handle = _private("torch.Tensor._cdata", lambda handle: isinstance(handle(torch.ones(1)), int), id)
+
+
+# Operators
+
+
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def _zero_each(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.zero_()
+
+
+def _leaves(value: float, change: Callable[[list[Tensor]], Any]) -> bool:
+    tensor = torch.ones(1, dtype=torch.bfloat16)
+    change([tensor])
+    return tensor.item() == value
+
+
+def _assert_now(holds: Tensor, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
+def _asserts(assert_async: Any) -> bool:
+    assert_async(torch.tensor(True), "holds")
+    try:
+        assert_async(torch.tensor(False), "fails")
+    except RuntimeError as error:
+        return "fails" in str(error)
+    return False
+
+
+foreach_copy = _private(
+    "torch._foreach_copy_", lambda copy: _leaves(2, lambda x: copy(x, [2.0 * x[0].float()])), _copy_each
+)
+foreach_zero = _private("torch._foreach_zero_", lambda zero: _leaves(0, zero), _zero_each)
+#: Asserts on the tensor's device, so that the host does not wait.
+assert_async = _private("torch._assert_async", _asserts, _assert_now)
+#: relu(bias + ab), in the GEMM's epilogue.
+addmm_relu = _private(
+    "torch._addmm_activation",
+    lambda addmm_relu: addmm_relu(torch.tensor([-2.0, 2.0]), torch.ones(1, 1), torch.ones(1, 2)).tolist() == [[0, 3]],
+    lambda bias, a, b: torch.addmm(bias, a, b).relu_(),
+)

@@ -11,7 +11,25 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--nccl", action="store_true", help="run the distributed tests alone, on NCCL ranks of one GPU")
+    parser.addoption("--rank-timeout", type=float, default=120, help="seconds that a test's ranks may take")
+
+
+def pytest_configure(config):
+    if config.getoption("--nccl") and not (torch.cuda.is_available() and torch.distributed.is_nccl_available()):
+        raise pytest.UsageError("--nccl needs a GPU and a torch that was built with NCCL")
+
+
+def _can_run_on_nccl(item):
+    is_on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+    return "processes" in item.fixturenames and not is_on_cpu
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--nccl"):
+        config.hook.pytest_deselected(items=[item for item in items if not _can_run_on_nccl(item)])
+        items[:] = filter(_can_run_on_nccl, items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -39,8 +57,15 @@ def backend(request, device, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def processes(tmp_path_factory):
-    """Runs a function on several ranks: see tests/processes.py."""
-    pool = Pool(tmp_path_factory.mktemp("stores"))
+def _pool(tmp_path_factory, pytestconfig):
+    backend = "nccl" if pytestconfig.getoption("--nccl") else "gloo"
+    pool = Pool(tmp_path_factory.mktemp("stores"), backend, pytestconfig.getoption("--rank-timeout"))
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def processes(_pool, request):
+    """Runs a function on several ranks: see tests/processes.py."""
+    _pool.test_names_device = "device" in request.fixturenames
+    return _pool

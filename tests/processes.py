@@ -12,10 +12,12 @@ Each call gets a fresh default process group of the asked size, one thread per r
 Arguments and results are pickled. The first exception on any rank is raised here as a `RankFailure` with its
 traceback. Other global state lasts from call to call, so a function undoes what it patches.
 
-gloo takes CUDA tensors too, so ranks can share one card: pass the `device` fixture as an argument.
-`processes.run(1, function, backend="nccl")` is NCCL on one rank; mark that test `gpu`.
+The back end is gloo, which takes CUDA tensors too: pass the `device` fixture as an argument. With `pytest --nccl` it
+is NCCL, and in a test without that fixture the ranks' default device is the GPU; `rank_device()` names it. All ranks
+share the first card. A call that names its `backend` is the same in both modes; mark it `gpu` if that is "nccl".
 """
 
+import contextlib
 import datetime
 import gc
 import multiprocessing
@@ -30,30 +32,43 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 MAX_RANKS = 4
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}
+# NCCL refuses two ranks on a card, unless each claims a host of its own. They then talk through sockets.
+NCCL_ON_ONE_CARD = {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0", "NCCL_MAX_NCHANNELS": "2"}
 START_SECONDS = 600  # importing torch, on a busy machine
 GRACE_SECONDS = 3  # how long the other ranks may take to notice a failure
+LEAVE = None, False, None  # a message without a call
 
 
 class RankFailure(AssertionError):
     """A rank raised, died or did not answer in time."""
 
 
+def rank_device():
+    """The type of the device that tensors are made on, for calls that need it named."""
+    return torch.get_default_device().type
+
+
 class Pool:
-    def __init__(self, folder):
-        self._folder = Path(folder)
+    def __init__(self, folder, backend="gloo", timeout=120):
+        self._folder, self._backend, self._timeout = Path(folder), backend, timeout
+        #: Whether the running test says where its tensors are.
+        self.test_names_device = False
         self._workers = []
         self._calls = 0
 
-    def run(self, ranks, function, *args, backend="gloo", timeout=120, may_die=False, **kwargs):
+    def run(self, ranks, function, *args, backend="usual", timeout=None, may_die=False, **kwargs):
         """The results of `function(*args, **kwargs)` on each of `ranks` processes, in rank order.
 
         `backend=None` starts no process group. With `may_die`, a rank that exits gives None instead of a failure.
         """
         assert 1 <= ranks <= MAX_RANKS
+        defaults_to_gpu = backend == "usual" and self._backend == "nccl" and not self.test_names_device
+        backend, timeout = self._backend if backend == "usual" else backend, timeout or self._timeout
         if backend and not (dist.is_available() and dist.is_backend_available(backend)):
             pytest.skip(f"torch has no {backend}")
         call = pickle.dumps((function, args, kwargs))
@@ -63,11 +78,16 @@ class Pool:
         try:
             self._grow(ranks)
             for rank, (_, pipe) in enumerate(self._workers[:ranks]):
-                pipe.send(((backend, store, rank, ranks, timeout), call))
+                pipe.send(((backend, store, rank, ranks, timeout), defaults_to_gpu, call))
             self._collect(answers, ranks, timeout, may_die)
         finally:
-            if len(answers) < ranks or any(outcome == "died" for outcome, _ in answers.values()):
+            # NCCL's ranks must leave a group together, which they cannot if one has failed halfway.
+            fatal = ("died", "raised") if backend == "nccl" else ("died",)
+            if len(answers) < ranks or any(outcome in fatal for outcome, _ in answers.values()):
                 self.close()
+            elif backend == "nccl":
+                for _, pipe in self._workers[:ranks]:
+                    pipe.send(LEAVE)
         # A death comes first, since it makes the other ranks raise.
         for bad in ("raised",) if may_die else ("died", "raised"):
             for rank, (outcome, detail) in answers.items():
@@ -86,12 +106,16 @@ class Pool:
         self._workers = []
 
     def _grow(self, ranks):
-        context, started = multiprocessing.get_context("spawn"), len(self._workers)
+        # Under NCCL every failure costs new workers, so they are forked from one that has imported torch.
+        context = multiprocessing.get_context("forkserver" if self._backend == "nccl" else "spawn")
+        if self._backend == "nccl":
+            context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+        started = len(self._workers)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent.parent)])  # for `tests`
-            for _ in range(started, ranks):
+            for rank in range(started, ranks):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs,), daemon=True)
+                process = context.Process(target=_serve, args=(theirs, rank), daemon=True)
                 process.start()
                 theirs.close()
                 self._workers.append((process, ours))
@@ -113,22 +137,28 @@ class Pool:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
 
 
-def _serve(pipe):
-    os.environ.update(ON_LOOPBACK)
+def _serve(pipe, rank):
+    os.environ.update(ON_LOOPBACK | NCCL_ON_ONE_CARD, NCCL_HOSTID=f"rank-{rank}")
     torch.set_num_threads(1)
     pipe.send("ready")
     while True:
         try:
-            group, call = pipe.recv()
+            group, defaults_to_gpu, call = pipe.recv()
         except EOFError:
             return
         try:
             # A group lasts until the next call: a rank that left early would cut off those still receiving.
             _leave_group()
+            if call is None:
+                continue
             function, args, kwargs = pickle.loads(call)
             _join_group(*group)
             torch.manual_seed(0)
-            pipe.send(("returned", pickle.dumps(function(*args, **kwargs))))
+            with torch.device("cuda", 0) if defaults_to_gpu else contextlib.nullcontext():
+                result = function(*args, **kwargs)
+            if defaults_to_gpu:
+                result = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), result)
+            pipe.send(("returned", pickle.dumps(result)))
             continue
         except BaseException:  # pytest's own failures are not Exceptions
             pipe.send(("raised", traceback.format_exc()))
@@ -142,7 +172,9 @@ def _join_group(backend, store, rank, ranks, timeout):
         limit = datetime.timedelta(seconds=timeout + GRACE_SECONDS)
         dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks, timeout=limit)
         if ranks > 1:
-            dist.all_reduce(torch.zeros(1))  # every rank is connected before any can fail
+            flag = torch.zeros(1, device="cuda" if backend == "nccl" else "cpu")
+            dist.all_reduce(flag)
+            flag.item()  # every rank is connected before any can fail
 
 
 def _leave_group():

@@ -28,6 +28,11 @@ def test_ranks_communicate_before_and_after_a_failure(processes):
     assert processes.run(3, total, scale=1) == [3] * 3
 
 
+def test_the_ranks_use_the_back_end_that_was_asked_for(processes, pytestconfig):
+    expected = "nccl" if pytestconfig.getoption("--nccl") else "gloo"
+    assert processes.run(2, dist.get_backend) == [expected] * 2
+
+
 @pytest.mark.parametrize(("function", "timeout", "message"), [(time.sleep, 0.1, "not finish"), (os._exit, 60, "died")])
 def test_a_hang_or_a_death_is_a_failure(tmp_path, function, timeout, message):
     with pytest.raises(RankFailure, match=message):

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.checkpoints import runs
+from tests.processes import rank_device
 
 
 def read(name):
@@ -43,7 +44,7 @@ def test_the_recorded_step_needs_the_optimizers_state(name):
 
 
 def resume_this_rank(name):
-    return runs.resume(name, read(name)[dist.get_rank()])
+    return runs.resume(name, read(name)[dist.get_rank()], rank_device())
 
 
 @pytest.mark.parametrize("name", runs.SHARDED_RUNS)

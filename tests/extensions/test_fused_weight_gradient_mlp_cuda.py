@@ -64,6 +64,8 @@ def test_autograd_and_autocast_are_left_out(device):
 @pytest.mark.parametrize("form", FORMS)
 def test_takes_no_temporary(form):
     function, dtype, total_dtype = form
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no bf16 GEMM, so the operands are widened first")
     x, dy = torch.ones(2, 4, 64, 2048, device="cuda", dtype=dtype)
     total = torch.zeros(2048, 2048, device="cuda", dtype=total_dtype)
     function(x, dy, total)  # cuBLAS takes its workspace at the first call

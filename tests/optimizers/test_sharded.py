@@ -14,6 +14,7 @@ from apex.contrib.clip_grad import clip_grad_norm_
 from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedMixedPrecisionLamb, FusedNovoGrad, FusedSGD
 from apex.parallel.LARC import LARC
 from tests.optimizers.table import assert_equal, clones, make_params, random_grads
+from tests.processes import rank_device
 
 
 def larc(params, **options):
@@ -64,7 +65,8 @@ def whole_of(params):
     return [param.full_tensor() for param in params]
 
 
-def compare_with_one_process(shape, backend, device="cpu"):
+def compare_with_one_process(shape, backend, device=None):
+    device = device or rank_device()
     mesh = dist.init_device_mesh(torch.device(device).type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
     with only_on(backend, device):
         for sharded_kind, whole_kind, options in PAIRS:
@@ -102,7 +104,7 @@ def spread(tensors, mesh, placements):
 def mix_placements():
     from torch.distributed.tensor import Replicate, Shard
 
-    mesh = dist.init_device_mesh("cpu", (2, 2))
+    mesh = dist.init_device_mesh(rank_device(), (2, 2))
     placements = [[Shard(0), Shard(1)], None, [Replicate(), Shard(1)], [Replicate()] * 2, [Shard(0), Shard(1)]]
     for kind, dtype, options in [
         (FusedLAMB, torch.float32, {}),
@@ -110,10 +112,10 @@ def mix_placements():
         (FusedAdam, torch.bfloat16, {"bf16_mode": "remainder"}),
         (FusedSGD, torch.float32, {"lr": 0.1}),
     ]:
-        whole = make_params("cpu", [dtype], [(5, 7), (3,), (4, 1), (2, 3), (1, 1)])
+        whole = make_params(rank_device(), [dtype], [(5, 7), (3,), (4, 1), (2, 3), (1, 1)])
         sharded = [tensor.detach().requires_grad_() for tensor in spread(whole, mesh, placements)]
         grads, norms = random_grads(whole), []
-        with only_on("native", "cpu"):
+        with only_on("native", rank_device()):
             for params, own in [(sharded, spread(grads, mesh, placements)), (whole, grads)]:
                 for param, grad in zip(params, own, strict=True):
                     param.grad = grad
@@ -128,11 +130,11 @@ def test_norms_span_any_mix_of_placements(processes):
 
 
 def clip_like_torch():
-    whole, sharded = twin_networks(dist.init_device_mesh("cpu", (2,)))
+    whole, sharded = twin_networks(dist.init_device_mesh(rank_device(), (2,)))
     batch = torch.randn(5, 4)
     for model in (whole, sharded):
         model(batch).square().mean().backward()
-    with only_on("native", "cpu"):
+    with only_on("native", rank_device()):
         norm = clip_grad_norm_(sharded.parameters(), 0.01)
     torch.testing.assert_close(norm.full_tensor(), torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.01))
     torch.testing.assert_close(whole_of(p.grad for p in sharded.parameters()), [p.grad for p in whole.parameters()])
@@ -141,7 +143,7 @@ def clip_like_torch():
 def clip_partial_sums():
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    mesh = dist.init_device_mesh("cpu", (2,))
+    mesh = dist.init_device_mesh(rank_device(), (2,))
     param = DTensor.from_local(torch.zeros(2), mesh, [Replicate()]).requires_grad_()
     param.grad = DTensor.from_local(torch.tensor([1.5, 2.0]), mesh, [Partial()])
     assert clip_grad_norm_(param, 1.0).full_tensor() == 5
@@ -154,8 +156,8 @@ def test_clips_gradients_that_are_partial_sums(processes):
 
 def overflow_on_one_rank():
     for options, scaled in [({"max_grad_norm": 1.0}, False), ({}, True)]:
-        _, model = twin_networks(dist.init_device_mesh("cpu", (2,)))
-        params, scaler = list(model.parameters()), torch.amp.GradScaler("cpu", enabled=scaled)
+        _, model = twin_networks(dist.init_device_mesh(rank_device(), (2,)))
+        params, scaler = list(model.parameters()), torch.amp.GradScaler(rank_device(), enabled=scaled)
         optimizer, before = FusedAdam(params, **options), whole_of(params)
         scaler.scale(model(torch.randn(5, 4)).sum()).backward()
         if dist.get_rank() == 1:
@@ -174,8 +176,8 @@ def step_on_unreduced_gradients():
     """Tensor parallelism leaves a replicated weight's gradient as a pending sum."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    mesh = dist.init_device_mesh("cpu", (2,))
-    whole, parts = make_params("cpu", shapes=[(5,)]), torch.randn(2, 5)
+    mesh = dist.init_device_mesh(rank_device(), (2,))
+    whole, parts = make_params(rank_device(), shapes=[(5,)]), torch.randn(2, 5)
     weight = DTensor.from_local(whole[0].detach().clone(), mesh, [Replicate()]).requires_grad_()
     weight.grad, whole[0].grad = DTensor.from_local(parts[dist.get_rank()], mesh, [Partial()]), parts.sum(0)
     with pytest.raises(RuntimeError, match="placed unlike their gradients"):
@@ -189,7 +191,7 @@ def round_stochastically():
     from torch.distributed.tensor import Shard
 
     ones = torch.ones(20_000, dtype=torch.bfloat16)
-    weight, grad = spread([ones, ones], dist.init_device_mesh("cpu", (2,)), [[Shard(0)]] * 2)
+    weight, grad = spread([ones, ones], dist.init_device_mesh(rank_device(), (2,)), [[Shard(0)]] * 2)
     weight.grad = grad
     FusedSGD([weight], lr=1e-3, bf16_mode="stochastic").step()
     assert weight.full_tensor().float().mean().item() == pytest.approx(0.999, abs=1e-4)
@@ -229,7 +231,7 @@ def use_a_distributed_checkpoint(folder, resumes):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    mesh, results = dist.init_device_mesh("cpu", (dist.get_world_size(),)), []
+    mesh, results = dist.init_device_mesh(rank_device(), (dist.get_world_size(),)), []
     for number, (kind, _, options) in enumerate(PAIRS[1:]):
         _, model = twin_networks(mesh)
         optimizer, batches = kind(model.parameters(), **OPTIONS, **options), torch.randn(4, 5, 4)
@@ -251,13 +253,13 @@ def test_a_distributed_checkpoint_resumes_on_fewer_ranks(processes, tmp_path):
 
 
 def load_whole_state():
-    whole, sharded = twin_networks(dist.init_device_mesh("cpu", (2,)))
+    whole, sharded = twin_networks(dist.init_device_mesh(rank_device(), (2,)))
     batches = torch.randn(2, 5, 4)
     optimizers = [FusedAdam(model.parameters(), **OPTIONS) for model in (whole, sharded)]
     for model, optimizer in zip((whole, sharded), optimizers, strict=True):
         train(model, optimizer, batches[:1])
     optimizers[1].load_state_dict(optimizers[0].state_dict())
-    with only_on("native", "cpu"):
+    with only_on("native", rank_device()):
         for model, optimizer in zip((whole, sharded), optimizers, strict=True):
             train(model, optimizer, batches[1:])
     torch.testing.assert_close(whole_of(sharded.parameters()), list(whole.parameters()))

@@ -33,7 +33,7 @@ class Stack(nn.Module):
         return x.square().mean()
 
 
-def prepared(device="cpu", **options):
+def prepared(device=None, **options):
     """The wrapped model, a plain copy, and a batch for each rank."""
     plain = Stack().to(device)
     batches = torch.randn(dist.get_world_size(), 5, 3).to(device)
@@ -97,9 +97,9 @@ def on_several_streams(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
-def test_gradients_from_several_streams(processes, ranks, backend):
-    processes.run(ranks, on_several_streams, "cuda", backend=backend)
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_gradients_from_several_streams(processes, backend):
+    processes.run(2, on_several_streams, "cuda", backend=backend)
 
 
 def reduced(values, device, dtype, **options):
@@ -362,7 +362,7 @@ def outlive_the_last_rank():
 
 
 def test_a_dead_rank_is_an_error(processes):
-    assert processes.run(2, outlive_the_last_rank, may_die=True) == ["raised", None]
+    assert processes.run(2, outlive_the_last_rank, backend="gloo", may_die=True) == ["raised", None]
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,17 @@ from apex._ops import batch_norm
 from apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from apex.contrib.groupbn import BatchNorm2d_NHWC
 from apex.parallel import SyncBatchNorm, convert_syncbn_model, create_syncbn_process_group
+from tests.processes import rank_device
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
-def compare(layer, sizes, place, shape, dtype=torch.float32, adds=False, order=None, averages=False):
+def compare(layer, sizes, place, shape, dtype=torch.float32, adds=False, order=None, averages=False, device=None):
     """Runs `layer` on batch `place` of those with `sizes`, and torch's layer in float64 on them all.
 
     `shape` is one sample's, with the channels first. `order` is that of the input's dimensions in memory.
     """
-    device = next((tensor.device for tensor in layer.state_dict().values()), "cpu")
+    device = device or next((tensor.device for tensor in layer.state_dict().values()), rank_device())
     reference = nn.BatchNorm1d(shape[0], layer.eps, layer.momentum, layer.affine, layer.track_running_stats).double()
     with torch.no_grad():
         for param in layer.parameters():
@@ -63,7 +64,7 @@ def compare(layer, sizes, place, shape, dtype=torch.float32, adds=False, order=N
 def compare_variants(device, sizes):
     def check(shape, dtype=torch.float32, layer_dtype=torch.float32, adds=False, order=None, **options):
         layer = SyncBatchNorm(shape[0], **options).to(device, layer_dtype)
-        compare(layer, sizes, dist.get_rank(), shape, dtype, adds, order)
+        compare(layer, sizes, dist.get_rank(), shape, dtype, adds, order, device=device)
 
     for dtype, last in itertools.product(TOLERANCE, (False, True)):
         for shape in ((3,), (5, 7), (3, 4, 5), (2, 3, 1, 2), (1, 1, 1)):

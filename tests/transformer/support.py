@@ -7,6 +7,7 @@ import torch
 
 from apex.transformer import _device, parallel_state, tensor_parallel
 from apex.transformer.pipeline_parallel import utils
+from tests.processes import rank_device
 
 
 @contextlib.contextmanager
@@ -24,13 +25,13 @@ def clean_state(device="cpu"):
 
 
 def _within(function, args, device, sizes):
-    with clean_state(device):
+    with clean_state(device or rank_device()):
         parallel_state.initialize_model_parallel(*sizes)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         return function(*args)
 
 
-def run(processes, function, *args, tensor=1, pipeline=1, data=1, chunks=None, split=None, device="cpu", **options):
+def run(processes, function, *args, tensor=1, pipeline=1, data=1, chunks=None, split=None, device=None, **options):
     """The results of `function(*args)` on each rank of this layout."""
     sizes = tensor, pipeline, chunks, split
     return processes.run(tensor * pipeline * data, _within, function, args, device, sizes, **options)

@@ -34,11 +34,12 @@ def whole_weights():
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     generator = torch.Generator().manual_seed(1)
-    return {name: 0.4 * torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
+    options = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
+    return {name: 0.4 * torch.randn(shape, **options) for name, shape in shapes.items()}
 
 
 def windows_of(step):
-    return torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), generator=torch.Generator().manual_seed(step))
+    return torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), generator=torch.Generator().manual_seed(step), device="cpu")
 
 
 def reference(windows):
@@ -55,7 +56,7 @@ def reference(windows):
     for block in (f"blocks.{index}" for index in range(LAYERS)):
         packed = linear(f"{block}.query_key_value", norm(f"{block}.attention_norm", x))
         query, key, value = packed.unflatten(-1, (HEADS, 3, -1)).transpose(1, 2).unbind(3)
-        scores = query @ key.mT / query.shape[-1] ** 0.5 + torch.full((CONTEXT, CONTEXT), -torch.inf).triu(1)
+        scores = query @ key.mT / query.shape[-1] ** 0.5 + x.new_full((CONTEXT, CONTEXT), -torch.inf).triu(1)
         x = x + linear(f"{block}.projection", (scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
         x = x + linear(f"{block}.narrow", F.gelu(linear(f"{block}.widen", norm(f"{block}.feed_forward_norm", x))))
     logits = norm("final_norm", x) @ weights["embedding.weight"].t()

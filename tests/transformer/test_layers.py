@@ -166,7 +166,7 @@ def check_construction():
 
 
 def test_construction(processes):
-    run(processes, check_construction, tensor=2)
+    run(processes, check_construction, tensor=2, backend="gloo")  # it follows the CPU's generator
 
 
 def test_warnings(one_rank):

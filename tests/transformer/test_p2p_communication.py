@@ -7,15 +7,13 @@ import torch.distributed as dist
 from apex.transformer.pipeline_parallel import p2p_communication as p2p
 from tests.transformer.support import run
 
-SHAPE = (2, 3)
 
-
-def check_exchanges(device):
+def check_exchanges(device, rows):
     rank, size = dist.get_rank(), dist.get_world_size()
     previous, following = (rank - 1) % size, (rank + 1) % size
 
     def message(sender, way):
-        return (torch.arange(6.0, device=device).view(3, 2).t() + 10 * sender) * way
+        return ((torch.arange(3.0 * rows, device=device) % 7).view(3, rows).t() + 10 * sender) * way
 
     def check(received, sender, way, expected=True):
         if not expected:
@@ -27,7 +25,7 @@ def check_exchanges(device):
 
     output, grad = message(rank, 1), message(rank, -1)
     for lazy, dtype in itertools.product([False, True], [None, torch.bfloat16]):
-        options = {"tensor_shape": SHAPE, "async_comm": lazy, "dtype": dtype}
+        options = {"tensor_shape": (rows, 3), "async_comm": lazy, "dtype": dtype}
         check(p2p.recv_forward(**options), previous, 1, rank > 0)
         p2p.send_forward(output, **options)
         check(p2p.recv_backward(**options), following, -1, rank < size - 1)
@@ -53,11 +51,8 @@ def check_exchanges(device):
         p2p.send_forward_recv_forward(output, True, None)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
-def test_exchanges(processes, stages):
-    run(processes, check_exchanges, torch.device("cpu"), pipeline=stages)
-
-
-@pytest.mark.gpu
-def test_gloo_carries_cuda_tensors_through_the_host(processes):
-    run(processes, check_exchanges, torch.device("cuda", 0), pipeline=2, device="cuda")
+@pytest.mark.parametrize(("stages", "rows"), [(1, 2), (2, 2), (3, 2), (2, 2**19), (3, 2**19)])
+def test_exchanges(processes, device, stages, rows):
+    if rows > 2 and device.type == "cpu":
+        pytest.skip("only NCCL treats large messages differently")
+    run(processes, check_exchanges, device, rows, pipeline=stages, device=device)

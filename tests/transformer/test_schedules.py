@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from apex.transformer import parallel_state
 from apex.transformer.enums import ModelType
 from apex.transformer.pipeline_parallel import build_model, get_forward_backward_func, schedules
+from tests.processes import rank_device
 from tests.transformer.support import run, use_microbatches
 
 
@@ -133,7 +134,7 @@ def longer_ring():
     model[0].requires_grad_(dist.get_rank() > 0)  # a frozen start has no backward
     for chunk in model:
         chunk.weight.detach().fill_(2)
-    reports = play(model, 9, grad_scaler=torch.amp.GradScaler("cpu", 4.0))
+    reports = play(model, 9, grad_scaler=torch.amp.GradScaler(rank_device(), 4.0))
     assert reports == ([2**9 * (index + 1) for index in range(9)] if dist.get_rank() == 2 else [])
     for chunk in model:
         assert not chunk.weight.requires_grad or chunk.weight.grad.item() == pytest.approx(4 * 5 * 2**8)
@@ -141,6 +142,28 @@ def longer_ring():
 
 def test_three_chunks_on_three_stages_with_a_scaler(processes):
     run(processes, longer_ring, pipeline=3, chunks=3)
+
+
+def carry_large_messages():
+    """NCCL buffers a small message, and so hides a send that waits for its receive. These are 8 MB."""
+    model, microbatches, width = build(), 2 * dist.get_world_size(), 2**21
+    ramp = torch.linspace(0, 2, width)
+
+    def step(microbatch, chunk):
+        return chunk(microbatch[0] * ramp), lambda output: (output.mean(), output.mean().item())
+
+    for forward_only in (True, False):
+        reports = play(model, microbatches, step, tensor_shape=(1, width), forward_only=forward_only)
+        is_last = parallel_state.is_pipeline_last_stage(True)
+        assert reports == pytest.approx(list(range(1, microbatches + 1)) if is_last else [], rel=1e-4)
+    assert [chunk.weight.grad.item() for chunk in model] == pytest.approx(
+        [(microbatches + 1) / 2] * len(model), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(("stages", "chunks"), [(2, None), (4, None), (2, 2), (3, 2)])
+def test_large_messages_do_not_deadlock(processes, stages, chunks):
+    run(processes, carry_large_messages, pipeline=stages, chunks=chunks)
 
 
 def averaging():

@@ -36,12 +36,13 @@ STORAGE = [
 
 def awkward_params(device, dtypes=(torch.float32,)):
     """The usual sizes, and a channels-last, a transposed and a gapped weight."""
-    laid_out = [
-        torch.randn(6, 5, 7, 9).to(device, dtypes[0], memory_format=torch.channels_last),
-        torch.randn(50, 70).to(device, dtypes[0]).t(),
-        torch.randn(30, 200).to(device, dtypes[0])[:, ::2],
-    ]
-    return make_params(device, dtypes) + [param.requires_grad_() for param in laid_out]
+    with torch.device("cpu"):  # the same values on any device
+        laid_out = [
+            torch.randn(6, 5, 7, 9).to(device, dtypes[0], memory_format=torch.channels_last),
+            torch.randn(50, 70).to(device, dtypes[0]).t(),
+            torch.randn(30, 200).to(device, dtypes[0])[:, ::2],
+        ]
+        return make_params(device, dtypes) + [param.requires_grad_() for param in laid_out]
 
 
 def draw_grads(params):
@@ -67,13 +68,13 @@ def train(optimizer, params, steps, model=None):
 
 
 def assert_same_on_all_ranks(tensors):
-    flat = torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
+    flat = torch.cat([tensor.detach().double().flatten() for tensor in tensors])
     first = flat.clone()
     dist.broadcast(first, 0)
     assert torch.equal(flat, first)
 
 
-def twin_networks(device="cpu", layers=4):
+def twin_networks(device=None, layers=4):
     network = nn.Sequential(*(nn.Linear(6, 6) for _ in range(layers))).to(device)
     return network, copy.deepcopy(network)
 

@@ -27,6 +27,7 @@ from tests.contrib.optimizers.support import (
     train,
 )
 from tests.optimizers.table import assert_equal, assert_follows, clones, make_params, no_host_sync
+from tests.processes import rank_device
 from tests.reference import optimizers as reference
 
 
@@ -46,12 +47,12 @@ def test_equals_one_process_on_the_mean_gradient(processes, device, backend, ran
     processes.run(ranks, follow_reference, device, backend)
 
 
-def test_equals_one_process_on_four_ranks(processes):
-    processes.run(4, follow_reference, "cpu", "native")
+def test_equals_one_process_on_four_ranks(processes, device):
+    processes.run(4, follow_reference, device, "native")
 
 
 def follow_on_shapes(shapes, cap, rule):
-    params = make_params("cpu", shapes=shapes)
+    params = make_params(rank_device(), shapes=shapes)
     model = reference.Adam(params, **RULE, **rule)
     train(DistributedFusedAdam(params, **RULE, **rule, bucket_cap_mb=cap / 2**18), params, 2, model)
     assert_follows(params, model)
@@ -69,7 +70,7 @@ def test_any_shapes_buckets_and_ranks(processes, ranks, shapes, cap, rule):
 
 
 def use_groups_and_sums():
-    first, second = make_params("cpu"), make_params("cpu")
+    first, second = make_params(rank_device()), make_params(rank_device())
     models = reference.Adam(first, lr=0.1, eps=1.0), reference.Adam(second, lr=0.01, eps=1.0, weight_decay=0.5)
     with torch.no_grad():
         for param in first + second:
@@ -97,7 +98,7 @@ def shard_and_replicate():
     pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3], [0, 2], [1, 3])]
     alone = [dist.new_group([each]) for each in range(4)][rank]
     for sharding, replicating in [(pairs[rank // 2], pairs[2 + rank % 2]), (alone, dist.group.WORLD)]:
-        params = awkward_params("cpu")
+        params = awkward_params(rank_device())
         model = reference.Adam(params, **RULE)
         groups = {"distributed_process_group": sharding, "redundant_process_group": replicating}
         optimizer = DistributedFusedAdam(params, **RULE, **groups, **TINY_BUCKETS)
@@ -147,7 +148,7 @@ def test_remainders_equal_masters_and_scaled_state_keeps_its_range(processes, de
 
 
 def place_by_hand():
-    params = make_params("cpu", shapes=[(40,), (7,), (9,)])
+    params = make_params(rank_device(), shapes=[(40,), (7,), (9,)])
     model = reference.Adam(params, **RULE)
     optimizer = DistributedFusedAdam(params, **RULE)
     optimizer.init_params(params[0], param_sync_dtype=BF16)
@@ -159,7 +160,7 @@ def place_by_hand():
     train(optimizer, params, 1, model)
     assert_equal(params[0], params[0].bfloat16().float())
     reference.assert_near(params[0], model.params[0], 1e-2)
-    torch.testing.assert_close(params[1:], [param.float() for param in model.params[1:]])
+    torch.testing.assert_close(params[1:], [param.float() for param in model.params[1:]], check_device=False)
     assert [optimizer.state_dict()["state"][index]["exp_avg"].dtype for index in range(3)] == [F32, F64, F32]
 
 
@@ -237,7 +238,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(processes, device, ranks)
 
 def scale_by_hand():
     for kind, rule in [(DistributedFusedAdam, reference.Adam), (DistributedFusedLAMB, reference.Lamb)]:
-        params, options = make_params("cpu"), {**RULE, "eps": 0.1, "max_grad_norm": 0}
+        params, options = make_params(rank_device()), {**RULE, "eps": 0.1, "max_grad_norm": 0}
         model, optimizer = rule(params, **options), kind(params, **RULE, eps=0.1)
         own, mean = draw_grads(params)
         backward(params, own, lambda loss: 8 * loss)
@@ -253,7 +254,7 @@ def test_the_grad_scale_attribute_is_honoured(processes):
 
 def share_of_state(kind, dtype, bytes_per_element, options):
     shapes = [(503, 96), (64, 96), *[(288, 96), (288,), (96, 96), (96,), (96,), (1,), (3,)] * 3]
-    params = make_params("cpu", [dtype], shapes)
+    params = make_params(rank_device(), [dtype], shapes)
     optimizer = kind(params, **options)
     train(optimizer, params, 1)
     optimizer.zero_grad()
@@ -302,7 +303,7 @@ def refuse_bad_input():
     ]:
         with pytest.raises(kind, match=text):
             call()
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(rank_device())
     scaler.scale(weight.sum()).backward()
     scaler.unscale_(optimizer)
     optimizer.clip_grad_norm(1.0)
@@ -368,6 +369,7 @@ def replay_a_graph():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("check", [step_without_waiting, replay_a_graph])
-def test_on_nccl(processes, check):
-    processes.run(1, check, backend="nccl")
+def test_on_nccl(processes, check, ranks):
+    processes.run(ranks, check, backend="nccl")

@@ -20,6 +20,7 @@ from tests.contrib.optimizers.support import (
     train,
 )
 from tests.optimizers.table import assert_equal, clones, make_params
+from tests.processes import rank_device
 
 
 def through_a_file(saved):
@@ -33,13 +34,14 @@ def steps_on(optimizer, params, seed):
     generator = torch.Generator().manual_seed(seed)
     for _ in range(2):
         optimizer.zero_grad()
-        backward(params, [torch.randint(-8, 9, param.shape, generator=generator) / 8 for param in params])
+        grads = [torch.randint(-8, 9, param.shape, generator=generator, device="cpu") / 8 for param in params]
+        backward(params, [grad.to(params[0].device) for grad in grads])
         optimizer.step()
 
 
 def run_on(dtype, options, saved=None):
     """Two steps from the start or from a checkpoint, which need not come with the weights."""
-    params = awkward_params("cpu", [dtype])
+    params = awkward_params(rank_device(), [dtype])
     before = clones(params)
     optimizer = DistributedFusedAdam(params, **RULE if saved is None else {}, **options)
     if saved is not None:
@@ -72,7 +74,7 @@ def test_adam_saved_on_four_ranks_resumes_on_two_and_one(processes, dtype, optio
 
 def test_adam_saved_on_two_ranks_resumes_on_three_like_torch(processes):
     saved = processes.run(2, run_on, F32, {})[0][0]
-    params = awkward_params("cpu")
+    params = awkward_params(rank_device())
     optimizer = torch.optim.AdamW(params, **RULE, eps=1e-8)
     steps_on(optimizer, params, 0)
     steps_on(optimizer, params, 1)
@@ -99,7 +101,7 @@ def test_adam_resumes_with_every_kind_of_storage(processes, device):
 
 
 def refuse_other_checkpoints():
-    params = [*make_params("cpu", shapes=[(3,), (4,)]), torch.ones(100_000)]
+    params = [*make_params(rank_device(), shapes=[(3,), (4,)]), torch.ones(100_000)]
     optimizer = DistributedFusedAdam(params)
     steps_on(optimizer, params, 0)
     with pytest.warns(UserWarning, match="format 1"):
@@ -163,14 +165,14 @@ def test_lamb_loads_the_state_of_parameters_that_are_frozen_for_now(processes):
 
 
 def refuse_lamb_shards(shards):
-    optimizer = DistributedFusedLAMB(awkward_params("cpu", [F32, BF16]))
+    optimizer = DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16]))
     own = shards[dist.get_rank()]
     untagged = {key: value for key, value in own.items() if key != "layout"}
     for bad in [shards[1 - dist.get_rank()], untagged] + [own] * (dist.get_world_size() != 2):
         with pytest.raises(ValueError, match="layout"):
             optimizer.load_state_dict(bad)
     with pytest.raises(ValueError, match="layout"):
-        DistributedFusedLAMB(awkward_params("cpu", [F32, BF16])[::-1]).load_state_dict(own)
+        DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16])[::-1]).load_state_dict(own)
     with pytest.raises(ValueError, match="fp32_v"):
         optimizer.load_state_dict(optimizer.state_dict() | {"fp32_v": torch.zeros(1)})
 
@@ -183,7 +185,7 @@ def test_lamb_resumes_on_the_same_layout_and_no_other(processes, device):
 
 
 def lamb_layout():
-    return DistributedFusedLAMB(awkward_params("cpu", [F32, BF16])).state_dict()["layout"]
+    return DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16])).state_dict()["layout"]
 
 
 def test_lambs_layout_stays_that_of_earlier_releases(processes):

@@ -8,6 +8,7 @@ from apex.contrib.optimizers import DistributedFusedLAMB
 from tests.contrib.optimizers import support
 from tests.contrib.optimizers.support import awkward_params, backward, draw_grads, train
 from tests.optimizers.table import assert_equal, assert_follows, clones, make_params
+from tests.processes import rank_device
 from tests.reference import optimizers as reference
 
 RULE = {"lr": 0.05, "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 1.0}
@@ -34,8 +35,8 @@ def test_equals_one_process_on_the_mean_gradient(processes, device, backend, ran
     processes.run(ranks, follow_reference, device, backend)
 
 
-def test_equals_one_process_on_four_ranks(processes):
-    processes.run(4, follow_reference, "cpu", "native")
+def test_equals_one_process_on_four_ranks(processes, device):
+    processes.run(4, follow_reference, device, "native")
 
 
 def drive_as_upstreams_callers_do(device):
@@ -104,7 +105,7 @@ def test_clipping_and_an_overflow_on_one_rank(processes, device, clip_after_ar):
 
 
 def refuse_bad_input():
-    params = make_params("cpu")
+    params = make_params(rank_device())
     with pytest.raises(ValueError, match="max_grad_norm is -1"):
         DistributedFusedLAMB(params, max_grad_norm=-1)
     optimizer = DistributedFusedLAMB(params)

@@ -18,7 +18,7 @@ RULE = {"lr": 0.05, "weight_decay": 0.1, "eps": 0.1}  # with this eps, a gradien
 MODES = [{}, {"overlap_grad_sync": False}, {"contiguous_grad_buffer": True}]
 
 
-def compare(forward, device="cpu", micro_batches=1, postponed=None, prepare=lambda network: None, **options):
+def compare(forward, device=None, micro_batches=1, postponed=None, prepare=lambda network: None, **options):
     """`forward(network, batch, rank, step)` gives a rank's output."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     ours, whole = twin_networks(device)
@@ -36,7 +36,7 @@ def compare(forward, device="cpu", micro_batches=1, postponed=None, prepare=lamb
                 forward(ours, batches[rank], rank, step + micro).square().mean().backward()
             for other, batch in enumerate(batches):
                 (forward(whole, batch, other, step + micro).square().mean() / ranks).backward()
-            dist.all_reduce(torch.zeros(3))  # as for logging: it must not be taken for a bucket
+            dist.all_reduce(torch.zeros(3, device=device))  # as for logging: it must not be taken for a bucket
         optimizer.step()
         peer.step()
     torch.testing.assert_close(list(ours.parameters()), list(whole.parameters()))
@@ -229,7 +229,7 @@ def outlive_a_rank():
 
 
 def test_a_dead_rank_is_an_error(processes):
-    assert processes.run(2, outlive_a_rank, may_die=True, timeout=60) == ["raised", None]
+    assert processes.run(2, outlive_a_rank, backend="gloo", may_die=True, timeout=60) == ["raised", None]
 
 
 @pytest.mark.parametrize("kind", [DistributedFusedAdam, DistributedFusedLAMB])

@@ -8,7 +8,20 @@ set(APEX_ARCHITECTURES 75 80 90 100 120 CACHE STRING "GPUs that get machine code
 
 # Not find_package(Torch): it would add the unstable C++ ABI's flags, and search the machine for a CUDA toolkit.
 find_path(TORCH_INCLUDE_DIR torch/csrc/stable/library.h REQUIRED)
-find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
+if(MINGW)
+  # An import library is only a list of names, and the headers have them all. So no torch for Windows is needed.
+  file(READ "${TORCH_INCLUDE_DIR}/torch/csrc/inductor/aoti_torch/c/shim.h" older_functions)
+  file(READ "${TORCH_INCLUDE_DIR}/torch/csrc/stable/c/shim.h" newer_functions)
+  string(REGEX MATCHALL "(aoti_)?torch_[a-z0-9_]+\\(" exports "${older_functions}${newer_functions}")
+  list(REMOVE_DUPLICATES exports)
+  string(REGEX REPLACE "\\(;?" "\n" exports "${exports}")
+  file(WRITE "${PROJECT_BINARY_DIR}/torch_cpu.def" "LIBRARY torch_cpu.dll\nEXPORTS\n${exports}")
+  set(TORCH_CPU_LIBRARY "${PROJECT_BINARY_DIR}/libtorch_cpu.dll.a")
+  execute_process(COMMAND "${CMAKE_DLLTOOL}" -d torch_cpu.def -l "${TORCH_CPU_LIBRARY}"
+                  WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" COMMAND_ERROR_IS_FATAL ANY)
+else()
+  find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
+endif()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB_RECURSE avx2_sources CONFIGURE_DEPENDS *_avx2.cpp)
@@ -31,15 +44,26 @@ if(MSVC)
   set(conformance_flags /permissive- /Zc:__cplusplus /Zc:preprocessor /bigobj /utf-8)
   set(host_flags ${conformance_flags} /W3 /fp:precise)
   set(avx2_flags /arch:AVX2)
-  target_compile_definitions(apex PRIVATE NOMINMAX)
 else()
   # No errno and no traps, so that loops vectorise; no contraction, so that every instruction set rounds alike.
   set(host_flags -O3 -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off)
   set(avx2_flags -mavx2 -mf16c)
-  target_link_options(apex PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  # With a C++ runtime of its own, the library also loads outside conda, on any manylinux_2_28 system.
+  target_link_options(apex PRIVATE -static-libstdc++ LINKER:--gc-sections,--no-undefined,--exclude-libs,ALL)
+endif()
+if(WIN32)
+  target_compile_definitions(apex PRIVATE NOMINMAX)
+endif()
+if(MINGW)
+  # GCC for Windows spills AVX registers with aligned moves, to a stack that it does not align.
+  list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+  target_link_options(apex PRIVATE -static LINKER:--no-insert-timestamp)
+  set_target_properties(apex PROPERTIES PREFIX "")
 endif()
 target_compile_options(apex PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
-set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+endif()
 
 if(NOT APEX_VARIANT STREQUAL "cpu")
   list(TRANSFORM APEX_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)

@@ -94,6 +94,7 @@ def test_sources_avoid_what_msvc_lacks():
     found = {
         str(path.relative_to(CSRC)): words
         for path in CSRC.glob("*/**/*.*")
-        if (words := lacking.findall(not_code.sub("", path.read_text(encoding="utf-8"))))
+        if path.name != "portability.h"
+        and (words := lacking.findall(not_code.sub("", path.read_text(encoding="utf-8"))))
     }
     assert not found

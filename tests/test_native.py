@@ -194,3 +194,20 @@ def served(x):
 print(served(torch.tensor(0)).item(), _native.load().path)
 """
     assert output_of("-c", program, APEX_NATIVE_LIBRARY=str(path)).strip() == f"1 {path}"
+
+
+def test_a_failed_check_in_the_library_raises(genuine):
+    """In a process of its own, which has a time limit: an exception that torch cannot catch hangs on Windows."""
+    program = """
+import torch
+from apex import _native
+from apex._ops.multi_tensor import table
+_native.load()
+for unknown_pass in (998, 999):
+    try:
+        torch.ops.apex._multi_tensor(unknown_pass, 0, 0, -1, [], [], 0, None, None, None, False)
+    except RuntimeError as error:
+        print(error)
+"""
+    messages = [line.partition("apex: ")[2] for line in output_of("-c", program).splitlines()]
+    assert messages == ["there is no multi-tensor pass 998", "there is no multi-tensor pass 999"]

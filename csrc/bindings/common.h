@@ -5,6 +5,8 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <cstdio>
+#include <exception>
 #include <optional>
 
 #include "core/dtype.h"
@@ -37,4 +39,21 @@ void launch_on(int32_t device, Launcher&& launcher) {
 }
 #endif
 
+// The library carries its own C++ runtime, so torch must do the throwing: built by MSVC, it would not catch an
+// exception of mingw's, and the process would hang.
+template <auto* kOp>
+void boxed(StableIValue* stack, uint64_t arguments, uint64_t outputs) {
+  char message[1024];  // nothing is left to destroy when torch's exception passes through
+  try {
+    return TORCH_BOX(kOp)(stack, arguments, outputs);
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof message, "%s", error.what());
+  }
+  aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
+}
+
 }  // namespace apex::bindings
+
+// Redefined, so that no op can be registered without that.
+#undef TORCH_BOX
+#define TORCH_BOX(op) ::apex::bindings::boxed<op>

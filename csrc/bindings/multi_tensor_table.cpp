@@ -4,7 +4,6 @@
 // tensor's `_cdata` instead. A handle points to exactly that word, and the stable ABI's getters do the rest. The ABI
 // does not promise this layout: Python checks it with `_handle_word`, and otherwise packs the table itself.
 #include <string.h>
-#include <xmmintrin.h>
 
 #include "bindings/common.h"
 #include "core/multi_tensor.h"
@@ -120,7 +119,7 @@ constexpr int64_t kAhead = 4;
 
 void prefetch_row(const int64_t* words, int64_t stride, int64_t column_mask) {
   for (; column_mask; column_mask &= column_mask - 1, words += stride) {
-    for (int byte = 0; byte < 256; byte += 64) _mm_prefetch(reinterpret_cast<const char*>(*words + byte), _MM_HINT_T0);
+    for (int byte = 0; byte < 256; byte += 64) APEX_PREFETCH(reinterpret_cast<const char*>(*words + byte));
   }
 }
 

@@ -30,3 +30,11 @@
 #else
 #define APEX_EXPORT [[gnu::visibility("default")]]
 #endif
+
+// A hint to bring an address, which need not be valid, into the CPU's cache.
+#if defined(_MSC_VER)
+#include <xmmintrin.h>
+#define APEX_PREFETCH(address) _mm_prefetch(address, _MM_HINT_T0)
+#else
+#define APEX_PREFETCH(address) __builtin_prefetch(address)
+#endif

@@ -1,4 +1,5 @@
-// The passes for CPUs with AVX2 and F16C. The build adds those flags for files named *_avx2.cpp.
+// The passes for CPUs with AVX2 and F16C. On x86 the build adds those flags for files named *_avx2.cpp.
+#if defined(__x86_64__) || defined(_M_X64)
 #define APEX_CPU_AVX2
 
 #include "cpu/multi_tensor.h"
@@ -13,3 +14,8 @@ cpu::Kernel avx2_kernel(int64_t pass) {
 }
 
 }  // namespace apex::optim
+#else
+#include "optim/passes.h"
+
+apex::cpu::Kernel apex::optim::avx2_kernel(int64_t pass) { return baseline_kernel(pass); }
+#endif

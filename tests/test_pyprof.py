@@ -85,6 +85,13 @@ def test_products_in_place_or_with_an_epilogue_are_counted(rows_of):
     assert [row.get("flops") for row in rows] == [2 * 2 * 3 * 5] * 2
 
 
+@pytest.mark.parametrize("script", ["/дом/my 训练.py", '/a | b/"100%41"\t.py', "/caf\udce9/train.py"])
+def test_any_path_comes_back_as_it_was(marked, rows_of, script):
+    code, layer = compile("layer(x)", script, "exec"), nn.Linear(4, 4)
+    row = rows_of(lambda: exec(code, {"layer": layer, "x": torch.ones(2, 4)}))[-1]
+    assert (row["layer"], row["trace"]) == ("Linear", f"{script}:1")
+
+
 def test_a_failing_forward_closes_its_range(marked, rows_of):
     def job():
         with pytest.raises(RuntimeError):

@@ -1,13 +1,12 @@
-"""`python -m apex`: reports what is installed, and checks a real optimizer step on each device."""
+"""`python -m apex`: reports what is installed and what is in its way, and checks an optimizer step on each device."""
 
 import platform
 import sys
-from pathlib import Path
 
 import torch
 
 import apex
-from apex import _library, _native
+from apex import _conflicts, _library
 
 
 def _step_error(device: torch.device) -> float:
@@ -23,6 +22,8 @@ def _step_error(device: torch.device) -> float:
 
 
 def _check(device: torch.device) -> bool:
+    from apex import _native
+
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     try:
         backend = "native" if _native.serves(device) else "portable"
@@ -37,12 +38,26 @@ def _check(device: torch.device) -> bool:
     return True
 
 
+def _report(faults: list[str]) -> bool:
+    sys.stdout.flush()
+    for fault in faults:
+        print(f"FAILED: {fault}", file=sys.stderr)
+    return bool(faults)
+
+
 def main() -> int:
     driver = _library.driver_version()
-    print(f"apex {apex.__version__} in {Path(apex.__file__).parent}")
+    print(f"apex {getattr(apex, '__version__', 'of an unknown version')} in {_conflicts.PACKAGE}")
+    for folder in _conflicts.hidden_copies():
+        print(f"this one hides the apex in {folder}; to use that, run from another folder or correct PYTHONPATH")
     print(f"python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"torch {torch.__version__}, " + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"))
     print(f"NVIDIA driver: {f'for CUDA {_library.dotted(driver)}' if driver else 'none'}", flush=True)
+    if _report(_conflicts.faults()):
+        return 1
+
+    from apex import _native, _torch  # only now: among another apex's files, these imports may fail
+
     try:
         library = _native.load()
         if library is None:
@@ -51,11 +66,14 @@ def main() -> int:
             print(f"variant: {library.variant}, from {library.path}")
             _native.check_driver(library)
     except _native.InstallationError as fault:
-        print(f"FAILED: {fault}", file=sys.stderr)
+        _report([str(fault)])
         return 1
+    torch_has_changed = _report(_torch.failures())
+    if not torch_has_changed:
+        print(f"torch's private names: all {len(_torch.NAMES)} behave as apex expects")
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     failures = [device for device in devices if not _check(device)]
-    return 1 if failures else 0
+    return 1 if failures or torch_has_changed else 0
 
 
 if __name__ == "__main__":

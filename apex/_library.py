@@ -11,9 +11,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import apex
+
 OLDEST_TORCH = (2, 10)
 CONDA_COMMAND = "conda install -c CHANNEL -c conda-forge"
 CHANNEL_HINT = "`python recipe/run.py build` in apex's source makes CHANNEL"
+PIP_COMMAND = "pip install --extra-index-url INDEX"
+INDEX_HINT = "`python recipe/run.py wheel` in apex's source makes INDEX"
+# Where a wheel has the library. A conda package has it outside site-packages.
+WHEEL_FOLDER = Path(__file__).parent / "_lib"
 
 Version = tuple[int, int]
 
@@ -52,10 +58,20 @@ def dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
 
 
-def install_command(build: str = "") -> str:
-    """The cure for a missing or unsuitable library: installing the package whose build string starts with `build`."""
-    spec = f'"apex=*={build}*"' if build else "apex"
-    return f"`{CONDA_COMMAND} {spec}` ({CHANNEL_HINT})"
+def wheel_requirement(variant: str) -> str:
+    """PyPI's `apex` is another project. PyPI admits no local version, so this cannot match it."""
+    return f'"apex=={apex.__version__}+{variant.replace("cuda", "cu")}"'
+
+
+def install_command(variant: str = "") -> str:
+    """The cure for a missing or unsuitable library. `variant` may be just "cuda", or empty for whichever suits."""
+    spec = f'"apex=*={variant}*"' if variant else "apex"
+    with_conda = f"`{CONDA_COMMAND} {spec}` ({CHANNEL_HINT})"
+    if variant in ("", "cuda"):
+        driver = driver_version() or (0, 0)
+        variant = "cuda130" if driver >= (13, 0) else "cuda129" if variant or driver >= (12, 1) else "cpu"
+    with_pip = f"`{PIP_COMMAND} {wheel_requirement(variant)}` ({INDEX_HINT})"
+    return with_pip if WHEEL_FOLDER.is_dir() else f"{with_conda} or {with_pip}"
 
 
 def read(path: Path) -> Library:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from apex import __version__, _library
+from apex import __version__, _library, _torch
 from apex._library import Library, dotted, install_command
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
@@ -20,14 +20,10 @@ class InstallationError(RuntimeError):
     """apex cannot run as it is installed. The message names the cure."""
 
 
+@_torch.constant_result
 def serves(device: torch.device) -> bool:
     """Whether native code runs on this device. The first call loads the library, and raises if that is unusable."""
     return _serves(device)
-
-
-# What torch.compiler.assume_constant_result does, without its second-long import of torch._dynamo: the compiler calls
-# this function instead of tracing it.
-serves._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -78,17 +74,25 @@ def load() -> Library | None:
 def _find() -> Path | None:
     if named := os.environ.get(_PATH_VARIABLE):
         return Path(named).absolute()
+    name = "apex.dll" if sys.platform == "win32" else "libapex.so"
     # A venv that borrows apex from the conda environment beneath it borrows the library too.
     borrowed = Path(sys.base_prefix) in Path(__file__).parents and Path(sys.prefix) not in Path(__file__).parents
     prefix = Path(sys.base_prefix if borrowed else sys.prefix)
-    path = prefix / ("Library/bin/apex.dll" if sys.platform == "win32" else "lib/libapex.so")
-    # A checksum without its library is a damaged installation, not an absent one.
-    return path if path.exists() or path.with_name(f"{path.name}.sha256").exists() else None
+    for folder in (_library.WHEEL_FOLDER, prefix / ("Library/bin" if sys.platform == "win32" else "lib")):
+        # A checksum without its library is a damaged installation, not an absent one.
+        if (folder / name).exists() or (folder / f"{name}.sha256").exists():
+            return folder / name
+    return None
 
 
 def _broken(path: Path, reason: str) -> InstallationError:
     if os.environ.get(_PATH_VARIABLE):
-        cure = f"set {_PATH_VARIABLE} to the library out of an apex {__version__} conda package, or unset it"
+        cure = f"set {_PATH_VARIABLE} to the library out of an apex {__version__} package, or unset it"
+    elif path.parent == _library.WHEEL_FOLDER:
+        cure = (
+            f"run `{_library.PIP_COMMAND} --force-reinstall --no-deps {_library.wheel_requirement('VARIANT')}`, "
+            f"where VARIANT is cpu, cu129 or cu130 ({_library.INDEX_HINT})"
+        )
     else:
         # conda links installed files to its cache, so the cached copy shares the damage.
         cure = (
@@ -114,7 +118,7 @@ def _check_capability(library: Library, device: torch.device) -> None:
         raise InstallationError(
             f"apex: {device} has compute capability {dotted(capability)}, and the {library.variant} build has kernels "
             f"for {', '.join(map(dotted, library.architectures))} and later; use another GPU, or run this one on the "
-            f"portable PyTorch form by installing apex with pip in place of conda"
+            f"portable PyTorch form by installing the Python layer alone, with `pip install .` in apex's source"
         )
 
 

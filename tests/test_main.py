@@ -5,7 +5,7 @@ import torch
 
 import apex
 from apex import __main__ as self_test
-from apex import _native
+from apex import _conflicts, _native, _torch
 from tests.subprocesses import run_python
 
 
@@ -32,3 +32,10 @@ def test_a_damaged_library_is_one_message(tmp_path):
     assert done.returncode == 1
     assert "is damaged" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("module", "check"), [(_conflicts, "faults"), (_torch, "failures")])
+def test_conflicts_and_changes_in_torch_are_faults(monkeypatch, capsys, module, check):
+    monkeypatch.setattr(module, check, lambda: ["one", "another"])
+    assert self_test.main() == 1
+    assert capsys.readouterr().err == "FAILED: one\nFAILED: another\n"

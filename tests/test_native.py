@@ -39,6 +39,7 @@ def installed(monkeypatch, tmp_path):
     monkeypatch.delenv("APEX_NATIVE_LIBRARY", raising=False)
     monkeypatch.setattr(sys, "prefix", str(prefix))
     monkeypatch.setattr(sys, "base_prefix", str(prefix))
+    monkeypatch.setattr(_library, "WHEEL_FOLDER", tmp_path / "target/apex/_lib")
     (prefix / LIBRARY).parent.mkdir(parents=True)
     return prefix / LIBRARY
 
@@ -176,6 +177,34 @@ def test_a_venv_takes_the_library_from_where_it_takes_apex(machine, installed, m
     assert _native.load.__wrapped__() is None
     monkeypatch.setattr(_native, "__file__", f"{sys.base_prefix}/apex/_native.py")
     assert _native.load().path == installed
+
+
+@pytest.fixture
+def in_wheel(installed):
+    _library.WHEEL_FOLDER.mkdir(parents=True)
+    return _library.WHEEL_FOLDER / installed.name
+
+
+def test_a_wheels_library_comes_before_the_environments(machine, in_wheel):
+    machine("cuda130")
+    in_wheel.write_bytes(marker("cpu"))
+    assert _native.load().path == in_wheel
+
+
+def test_a_damaged_wheel_is_cured_with_pip(in_wheel):
+    in_wheel.with_name(f"{in_wheel.name}.sha256").write_text("0" * 64)
+    message = failure()
+    assert "pip install --extra-index-url INDEX --force-reinstall" in message
+    assert "conda" not in message
+
+
+@pytest.mark.parametrize(
+    ("wanted", "driver", "local"),
+    [("", None, "cpu"), ("", (12, 4), "cu129"), ("cuda", (13, 2), "cu130"), ("cuda129", (13, 0), "cu129")],
+)
+def test_the_pip_cure_names_a_wheel_that_pypi_cannot_have(in_wheel, monkeypatch, wanted, driver, local):
+    monkeypatch.setattr(_library, "driver_version", lambda: driver)
+    assert f'INDEX "apex=={apex.__version__}+{local}"`' in _library.install_command(wanted)
 
 
 def test_first_use_inside_a_compiled_graph_with_a_library_named_by_path(genuine, tmp_path):

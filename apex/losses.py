@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from apex._ops import backend
 from apex._ops import linear_cross_entropy as _op
 
 __all__ = ["linear_cross_entropy"]
@@ -37,10 +38,12 @@ def linear_cross_entropy(
     _check_options(reduction, label_smoothing, num_items_in_batch, chunk_size)
     if not torch.jit.is_tracing():
         _check_tensors(input, weight, target, bias)
-    settings = _op.Settings(_logits_dtype(input, weight, bias), ignore_index, float(label_smoothing), chunk_size)
+    dtype = _logits_dtype(input, weight, bias)
     labels = target.flatten().long()
     hidden = input.flatten(0, -2) if input.dim() > 1 else input[None]
-    loss = _op.losses(hidden, weight, bias, labels, settings, summed=reduction != "none")
+    wanted = _op.wanted_gradients(hidden, weight, bias)
+    spec = _op.Spec(dtype, ignore_index, float(label_smoothing), chunk_size, reduction != "none", wanted)
+    loss = _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels)
     if reduction != "mean":
         return loss.view(target.shape) if reduction == "none" else loss
 
@@ -90,11 +93,7 @@ def _check_tensors(input: Tensor, weight: Tensor, target: Tensor, bias: Tensor |
 
 def _logits_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """What ``F.linear`` would return."""
-    dtypes = [tensor.dtype for tensor in (input, weight, bias) if tensor is not None]
-    kind = input.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        low = torch.get_autocast_dtype(kind)
-        dtypes = [low if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in dtypes]
+    dtypes = [backend.autocast_dtype(x) or x.dtype for x in (input, weight, bias) if x is not None]
     if not dtypes[0].is_floating_point or any(dtype != dtypes[0] for dtype in dtypes):
         raise RuntimeError(
             f"linear_cross_entropy: input, weight and any bias are {dtypes}; convert them to one floating dtype, "

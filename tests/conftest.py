@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from apex import _native
+from tests import stand_ins as _stand_ins
 from tests.processes import Pool
 
 settings.register_profile(
@@ -26,7 +27,13 @@ def _can_run_on_nccl(item):
     return "processes" in item.fixturenames and not is_on_cpu
 
 
+def _needs_no_stand_ins(item):
+    asks_for_them = hasattr(item, "callspec") and item.callspec.params.get("device") == "stand-in"
+    return asks_for_them and not item.get_closest_marker("kernels")
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _needs_no_stand_ins(item)]
     if config.getoption("--nccl"):
         config.hook.pytest_deselected(items=[item for item in items if not _can_run_on_nccl(item)])
         items[:] = filter(_can_run_on_nccl, items)
@@ -41,9 +48,29 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture
+def stand_ins():
+    """CPU tensors take the kernel branches of every op: see tests/stand_ins."""
+    with _stand_ins.active():
+        yield
+
+
+def _device(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_ins")
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", "stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return torch.device(request.param, 0 if request.param == "cuda" else None)
+    """Only tests with the mark `kernels` run on the stand-ins."""
+    return _device(request)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """For a test that makes sense only where the kernel branches run."""
+    return _device(request)
 
 
 @pytest.fixture(params=["native", "portable"])

@@ -56,7 +56,10 @@ def run(function, x, *rest):
     return output.detach(), torch.autograd.grad(output, x, cotangent)[0]
 
 
+@pytest.mark.kernels
 class OpContract:
+    launches = 2  # of native operators, in a forward and a backward pass
+
     def module(self, device, dtype=torch.float32):
         raise NotImplementedError
 
@@ -166,29 +169,27 @@ class OpContract:
         expected = [torch.autograd.grad(output, x, cotangent, retain_graph=True)[0] for cotangent in cotangents]
         assert_close(torch.autograd.grad(output, x, cotangents, is_grads_batched=True)[0], torch.stack(expected))
 
-    @pytest.mark.gpu
-    def test_kernels_run_both_ways_and_pass_opcheck(self):
+    def test_kernels_run_both_ways_and_pass_opcheck(self, kernel_device):
         with NativeCalls() as native:
-            run(self.module("cuda"), *self.inputs("cuda"))
-        assert len(native.calls) == 2
-        for op, args in native.calls:
+            run(self.module(kernel_device), *self.inputs(kernel_device))
+        assert len(native.calls) == self.launches
+        for op, args in native.calls if kernel_device.type == "cuda" else ():
             # What a workspace holds beyond its used part is compared too.
             args = [arg.nan_to_num() if isinstance(arg, torch.Tensor) else arg for arg in args]
             torch.library.opcheck(op, args)
 
-    @pytest.mark.gpu
-    def test_native_ops_refuse_any_operand_that_is_too_short(self):
+    def test_native_ops_refuse_any_operand_that_is_too_short(self, kernel_device):
         with NativeCalls() as native:
-            run(self.module("cuda"), *self.inputs("cuda"))
+            run(self.module(kernel_device), *self.inputs(kernel_device))
         for op, args in native.calls:
             for index, parameter in enumerate(op._schema.arguments):
                 if parameter.alias_info and args[index] is not None:
-                    with pytest.raises(RuntimeError, match="needs"):
+                    with pytest.raises(RuntimeError, match=r"needs|must be"):
                         op(*args[:index], args[index][1:], *args[index + 1 :])
 
-    @pytest.mark.gpu
-    def test_keeps_at_most_one_activation(self):
-        module, (x, *rest) = self.module("cuda", torch.bfloat16), self.inputs("cuda", torch.bfloat16, batch=500)
+    def test_keeps_at_most_one_activation(self, kernel_device):
+        module = self.module(kernel_device, torch.bfloat16)
+        x, *rest = self.inputs(kernel_device, torch.bfloat16, batch=500)
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
             module(x.requires_grad_(), *rest)

@@ -13,7 +13,7 @@ __version__ = apex.__version__
 def forward(input: Tensor, labels: Tensor, smoothing: float, half_to_float: bool) -> list[Tensor]:
     """Each row's loss and log-sum-exp. Both are at least float32, so ``half_to_float`` has no effect."""
     cross_entropy.check(input, labels, smoothing)
-    losses, maxima, log_sums = cross_entropy.forward(input, labels, smoothing, None)
+    losses, (_, _, maxima, log_sums) = cross_entropy.forward(cross_entropy.Spec(smoothing, None), input, labels)
     return [losses, maxima + log_sums]
 
 
@@ -22,4 +22,5 @@ def backward(grad_loss: Tensor, logits: Tensor, max_log_sum_exp: Tensor, labels:
     """The gradient of the logits, given the log-sum-exp from `forward`."""
     cross_entropy.check(logits, labels, smoothing, grad_loss=grad_loss, max_log_sum_exp=max_log_sum_exp)
     nothing_more = torch.zeros_like(max_log_sum_exp)
-    return cross_entropy.backward(grad_loss, logits, labels, smoothing, None, max_log_sum_exp, nothing_more)
+    saved = (logits, labels, max_log_sum_exp, nothing_more)
+    return cross_entropy.backward(cross_entropy.Spec(smoothing, None), saved, (True, False), grad_loss)[0]

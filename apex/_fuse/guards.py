@@ -55,9 +55,7 @@ def on_kernel(x: Tensor, *others: Tensor | None) -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype of CUDA's autocast, if that is on and applies to x."""
-    if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
-    return None
+    return backend.autocast_dtype(x) if backend.is_on_gpu(x) else None
 
 
 def feeds_gemms(module: nn.Module) -> bool:

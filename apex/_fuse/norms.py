@@ -67,19 +67,5 @@ def _normalize(
 ) -> Tensor:  # fmt: skip
     if guards.feeds_gemms(module):
         dtype = guards.autocast_dtype(x) or dtype
-    return _apply_norm(x, weight, bias, (norm.checked_shape(x, shape, weight, bias), eps, centered, False, dtype))
-
-
-class _Norm(torch.autograd.Function):
-    """Unlike `norm.normalize`, it is told the result's dtype."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
-        return norm.forward(ctx, x, weight, bias, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return norm.backward(ctx, grad)
-
-
-_apply_norm = backend.eager_apply(_Norm)
+    spec = norm.Spec(norm.checked_shape(x, shape, weight, bias), eps, centered, x.dtype, dtype, backend.on_kernel(x))
+    return norm.NORM.apply(spec, x, weight, bias)

@@ -4,27 +4,34 @@ A row's log-sum-exp is kept as two numbers, its maximum and the rest: their sum 
 logits are large.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex import _torch
+from apex._ops import backend, op
 
 _PROBLEM = "Tensor logits, Tensor labels, float smoothing, int? padding_label"
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(f"cross_entropy_forward({_PROBLEM}, Tensor(a!) maxima, Tensor(b!) log_sums, Tensor(c!) losses) -> ()")
-_library.define(
+_forward_kernel = op.kernel(
+    f"cross_entropy_forward({_PROBLEM}, Tensor(a!) maxima, Tensor(b!) log_sums, Tensor(c!) losses) -> ()"
+)
+_backward_kernel = op.kernel(
     f"cross_entropy_backward({_PROBLEM}, Tensor maxima, Tensor log_sums, Tensor grad_losses, Tensor(a!) grad_logits)"
     " -> ()"
 )
-_library.define(
+_backward_in_place_kernel = op.kernel(
     "cross_entropy_backward_in_place(Tensor(a!) logits, Tensor labels, float smoothing, int? padding_label,"
     " Tensor maxima, Tensor log_sums, Tensor grad_losses) -> ()"
 )
-_library.impl("cross_entropy_forward", lambda *args: None, "Meta")
-_library.impl("cross_entropy_backward", lambda *args: None, "Meta")
-_library.impl("cross_entropy_backward_in_place", lambda *args: None, "Meta")
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Spec(NamedTuple):
+    smoothing: float
+    padding_label: int | None
 
 
 def check(logits: Tensor, labels: Tensor, smoothing: float, **per_row: Tensor) -> None:
@@ -37,85 +44,63 @@ def check(logits: Tensor, labels: Tensor, smoothing: float, **per_row: Tensor) -
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"cross-entropy's smoothing is {smoothing}; it must lie between 0 and 1")
     for name, tensor in {"labels": labels, **per_row}.items():
-        if (
-            logits.dim() != 2
-            or tensor.dim() != 1
-            or (not torch.jit.is_tracing() and tensor.shape[0] != logits.shape[0])
-        ):
+        if logits.dim() != 2 or tensor.dim() != 1 or (not _torch.is_tracing() and tensor.shape[0] != logits.shape[0]):
             raise RuntimeError(
                 f"cross-entropy takes logits [N, V] and {name} [N], not {list(logits.shape)} and "
                 f"{list(tensor.shape)}; flatten any other dimensions into N"
             )
         if tensor.device != logits.device:
             raise RuntimeError(f"cross-entropy has logits on {logits.device}; move {name} there from {tensor.device}")
-    if not torch.jit.is_tracing() and logits.shape[1] == 0:
+    if not _torch.is_tracing() and logits.shape[1] == 0:
         raise RuntimeError(f"cross-entropy needs at least one class, but the logits are {list(logits.shape)}")
 
 
-def forward(
-    logits: Tensor, labels: Tensor, smoothing: float, padding_label: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss, maximum, and log-sum-exp less that maximum. The kernel's results have no gradient."""
-    if not backend.on_kernel(logits, labels):
-        return portable_forward(logits, labels, smoothing, padding_label)
-    losses, maxima, log_sums = (logits.new_empty(logits.shape[0], dtype=torch.float32) for _ in range(3))
-    torch.ops.apex.cross_entropy_forward.default(
-        _with_adjacent_classes(logits), labels.long().contiguous(), smoothing, padding_label, maxima, log_sums, losses
-    )
-    return losses, maxima, log_sums
+def forward(spec: Spec, logits: Tensor, labels: Tensor) -> tuple[Tensor, op.Saved]:
+    """Each row's loss. It saves the logits, the labels, each row's maximum, and its log-sum-exp less that maximum."""
+    if backend.why_not_kernels(logits, labels):
+        losses, maxima, log_sums = _portable_rows(spec, logits, labels)
+    else:
+        losses = logits.new_empty(logits.shape[0], dtype=torch.float32)
+        maxima, log_sums = torch.empty_like(losses), torch.empty_like(losses)
+        _forward_kernel(_with_adjacent_classes(logits), labels.long().contiguous(), *spec, maxima, log_sums, losses)
+    return losses, (logits, labels, maxima, log_sums)
 
 
-def backward(
-    grad_losses: Tensor,
-    logits: Tensor,
-    labels: Tensor,
-    smoothing: float,
-    padding_label: int | None,
-    maxima: Tensor,
-    log_sums: Tensor,
-) -> Tensor:
-    """The gradient of the logits, which itself has none."""
-    if not backend.on_kernel(logits, labels, grad_losses, maxima, log_sums):
+def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_losses: Tensor) -> tuple[Tensor, None]:
+    logits, labels, maxima, log_sums = saved
+    if backend.why_not_kernels(logits, labels, grad_losses, maxima, log_sums):
         probabilities = (_widen(logits) - maxima[:, None] - log_sums[:, None]).exp()
-        return _gradient(grad_losses, probabilities, labels, smoothing, padding_label).to(logits.dtype)
+        return _gradient(spec, grad_losses, probabilities, labels).to(logits.dtype), None
     grad_logits = logits.new_empty(logits.shape)
-    torch.ops.apex.cross_entropy_backward.default(
+    _backward_kernel(
         _with_adjacent_classes(logits),
         labels.long().contiguous(),
-        smoothing,
-        padding_label,
+        *spec,
         maxima.float().contiguous(),
         log_sums.float().contiguous(),
         grad_losses.float().contiguous(),
         grad_logits,
     )
-    return grad_logits
+    return grad_logits, None
 
 
-def replace_with_gradient(
-    logits: Tensor, labels: Tensor, smoothing: float, padding_label: int | None, grad_losses: Tensor
-) -> Tensor:
+def replace_with_gradient(spec: Spec, logits: Tensor, labels: Tensor, grad_losses: Tensor) -> Tensor:
     """Returns each row's loss, and overwrites the logits, whose classes are adjacent, with their gradient."""
-    losses, maxima, log_sums = forward(logits, labels, smoothing, padding_label)
-    if backend.on_kernel(logits, labels, grad_losses):
-        torch.ops.apex.cross_entropy_backward_in_place.default(
-            logits,
-            labels.long().contiguous(),
-            smoothing,
-            padding_label,
-            maxima,
-            log_sums,
-            grad_losses.float().contiguous(),
-        )
+    losses, saved = forward(spec, logits, labels)
+    if backend.why_not_kernels(logits, labels, grad_losses):
+        logits.copy_(backward(spec, saved, (True, False), grad_losses)[0])
     else:
-        logits.copy_(backward(grad_losses, logits, labels, smoothing, padding_label, maxima, log_sums))
+        grad_losses = grad_losses.float().contiguous()
+        _backward_in_place_kernel(logits, labels.long().contiguous(), *spec, *saved[2:], grad_losses)
     return losses
 
 
-def portable_forward(
-    logits: Tensor, labels: Tensor, smoothing: float, padding_label: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`forward` in torch's operators, differentiable to any order."""
+def portable(spec: Spec, logits: Tensor, labels: Tensor) -> Tensor:
+    return _portable_rows(spec, logits, labels)[0]
+
+
+def _portable_rows(spec: Spec, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    smoothing, padding_label = spec
     logits, labels = _widen(logits), labels.long()
     if padding_label is not None:
         # Whatever a padding row holds, NaN included, must not reach a gradient.
@@ -135,19 +120,16 @@ def portable_forward(
     return losses, maxima, log_sums
 
 
-def differentiable_backward(
-    grad_losses: Tensor, logits: Tensor, labels: Tensor, smoothing: float, padding_label: int | None
-) -> Tensor:
-    """`backward` in torch's operators, differentiable to any order."""
+def _portable_backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_losses: Tensor) -> op.Gradients:
+    logits, labels = saved[:2]
     wide = _widen(logits)
-    if padding_label is not None:
-        wide = wide.masked_fill((labels.long() == padding_label)[:, None], 0)
-    return _gradient(grad_losses, wide.softmax(1), labels, smoothing, padding_label).to(logits.dtype)
+    if spec.padding_label is not None:
+        wide = wide.masked_fill((labels.long() == spec.padding_label)[:, None], 0)
+    return _gradient(spec, grad_losses, wide.softmax(1), labels).to(logits.dtype), None
 
 
-def _gradient(
-    grad_losses: Tensor, probabilities: Tensor, labels: Tensor, smoothing: float, padding_label: int | None
-) -> Tensor:
+def _gradient(spec: Spec, grad_losses: Tensor, probabilities: Tensor, labels: Tensor) -> Tensor:
+    smoothing, padding_label = spec
     labels, classes = labels.long()[:, None], probabilities.shape[1]
     is_target = torch.arange(classes, device=labels.device) == labels
     excess = probabilities - smoothing / classes
@@ -161,3 +143,8 @@ def _widen(logits: Tensor) -> Tensor:
 
 def _with_adjacent_classes(logits: Tensor) -> Tensor:
     return logits if logits.stride(1) == 1 else logits.contiguous()
+
+
+CROSS_ENTROPY = op.Op(
+    "CrossEntropy", portable=portable, forward=forward, backward=backward, portable_backward=_portable_backward
+)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex import _torch
 from apex._ops import backend, dense, norm, norm_rows, wide_product
 
 _dropout_backward = torch.ops.aten.native_dropout_backward.default
@@ -39,7 +40,7 @@ def _converted(parameters: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Ten
         return parameters
     copies = [torch.empty_like(parameter, dtype=dtype) for parameter in parameters]
     with torch.no_grad():
-        torch._foreach_copy_(copies, list(parameters))
+        _torch.foreach_copy(copies, list(parameters))
     return copies
 
 
@@ -64,7 +65,7 @@ class _BeforeAttention(torch.autograd.Function):
         def portable(x: Tensor, *parameters: Tensor) -> Tensor:
             return _portable_layer(_portable_norm(x, parameters[:2], eps, settings), *parameters[2:])
 
-        with dense.without_autocast(x):
+        with backend.without_autocast(x):
             if not backend.backward_on_kernel(grad):
                 dx, *others = backend.portable_gradients(portable, (x, *parameters), grad)
                 return None if dx is None else dx + grad_residual, *others, None, None
@@ -105,7 +106,7 @@ class _AfterAttention(torch.autograd.Function):
             branch = _portable_layer(functional.gelu(hidden, approximate="tanh"), *parameters[6:])
             return total + _masked(branch, second_mask, second_rate)
 
-        with dense.without_autocast(x):
+        with backend.without_autocast(x):
             if not backend.backward_on_kernel(dy):
                 return *backend.portable_gradients(portable, (attended, x, *parameters), dy), None, None
             grad = _masked(dy.to(settings.dtype), second_mask, second_rate).flatten(0, 1)
@@ -133,7 +134,8 @@ def _masked(x: Tensor, mask: Tensor | None, rate: float) -> Tensor:
 
 def _normalize(x: Tensor, addend: Tensor | None, affine: Sequence[Tensor], eps: float, settings: Settings) -> Any:
     gain, offset = affine
-    return norm_rows.forward(x, addend, gain, offset, x.shape[2:], eps, True, settings.dtype, settings.kernel)
+    spec = norm_rows.Spec(x.shape[2:], eps, True, x.dtype, settings.dtype, settings.kernel)
+    return norm_rows.forward(spec, x, addend, gain, offset)
 
 
 def _norm_backward(
@@ -143,10 +145,8 @@ def _norm_backward(
     """The gradients of x, of any addend if its dtype is another, and of `affine`."""
     gain, offset = affine
     addend_dtype = settings.dtype if has_addend and settings.dtype != x.dtype else None
-    return norm_rows.backward(
-        grad.view(x.shape), x, stats, gain, offset, x.shape[2:], eps, True, False, x.dtype, any(wanted),
-        settings.kernel, grad_residual, addend_dtype,
-    )  # fmt: skip
+    spec = norm_rows.Spec(x.shape[2:], eps, True, x.dtype, settings.dtype, settings.kernel, addend_dtype)
+    return norm_rows.backward(spec, grad.view(x.shape), x, stats, gain, offset, any(wanted), grad_residual)
 
 
 def _layer_backward(

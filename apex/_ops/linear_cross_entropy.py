@@ -5,7 +5,6 @@ chunk with its gradient and multiplies that out, and backward only applies the f
 chunks. Losses that are not summed have a factor each, so their backward computes the logits again.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._ops import backend, cross_entropy
+from apex._ops import backend, cross_entropy, op
 from apex._ops.wide_product import add_product
-
-# One op, so that torch.compile neither unrolls the loop over chunks nor copies what it updates in place.
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(
-    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor grad_losses, bool[] wanted,"
-    " ScalarType dtype, int ignore_index, float smoothing, int? chunk_size) -> (Tensor, Tensor, Tensor, Tensor)"
-)
 
 # Every chunk reads and writes the weight's whole gradient, which takes thousands of rows of arithmetic to hide.
 _MOST_ROWS, _MOST_LOGITS, _ROW_MULTIPLE = 4096, 1 << 28, 128
@@ -31,61 +23,47 @@ _ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
 _FP16_SCALE = 2.0**15
 
 
-class Settings(NamedTuple):
+class Spec(NamedTuple):
     dtype: torch.dtype  # of the GEMMs' operands and the logits
     ignore_index: int
     smoothing: float
     chunk_size: int | None
+    summed: bool  # the result is the sum, and not each row's loss
+    wanted: tuple[bool, ...]  # `wanted_gradients`, since forward computes those of a sum
 
 
-def losses(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, settings: Settings, summed: bool
-) -> Tensor:
-    """The loss of each row of hidden [N, H], or their sum. The caller has checked the arguments."""
-    if not backend.takes_function(hidden, weight, bias, labels):
-        return _portable(hidden, weight, bias, labels, settings, summed)
-    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
-    return _LinearCrossEntropy.apply(hidden, weight, bias, labels, wanted, summed, *settings)
+def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
+    if not torch.is_grad_enabled():
+        return False, False, False
+    return hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
 
 
-def _portable(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, settings: Settings, summed: bool
-) -> Tensor:
-    dtype = settings.dtype
+def portable(spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    dtype = spec.dtype
     logits = functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    each = cross_entropy.portable_forward(logits, labels, settings.smoothing, settings.ignore_index)[0]
-    return each.sum() if summed else each
+    each = cross_entropy.portable(cross_entropy.Spec(spec.smoothing, spec.ignore_index), logits, labels)
+    return each.sum() if spec.summed else each
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, wanted: list[bool], summed: bool,
-        dtype: torch.dtype, ignore_index: int, smoothing: float, chunk_size: int | None,
-    ) -> Tensor:  # fmt: skip
-        ctx.wanted, ctx.summed, ctx.settings = wanted, summed, (dtype, ignore_index, smoothing, chunk_size)
-        ctx.scale = _FP16_SCALE if dtype == torch.float16 else 1.0
-        scales = hidden.new_full(labels.shape, ctx.scale, dtype=_wide(dtype))
-        each, *grads = torch.ops.apex.linear_cross_entropy.default(
-            hidden, weight, bias, labels, scales, wanted if summed else [False] * 3, *ctx.settings
-        )
-        ctx.save_for_backward(hidden, weight, bias, labels, *grads)
-        return each.sum() if summed else each
+def forward(spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, op.Saved]:
+    """hidden is [N, H]. The caller has checked the arguments."""
+    inputs = (hidden, weight, bias, labels)
+    scales = hidden.new_full(labels.shape, _scale(spec.dtype), dtype=_wide(spec.dtype))
+    each, *grads = _sweep_operator(*inputs, scales, list(spec.wanted) if spec.summed else [False] * 3, *spec[:4])
+    return each.sum() if spec.summed else each, (*inputs, *grads)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        hidden, weight, bias, labels, *grads = ctx.saved_tensors
-        inputs, unused = (hidden, weight, bias), [None] * 7
-        if not backend.backward_on_kernel(grad):
-            form = functools.partial(_portable, labels=labels, settings=Settings(*ctx.settings), summed=ctx.summed)
-            return *backend.portable_gradients(form, inputs, grad), *unused
-        if ctx.summed:
-            factor = grad / ctx.scale
-        else:
-            factor = grad.new_ones(())
-            _, *grads = torch.ops.apex.linear_cross_entropy.default(*inputs, labels, grad, ctx.wanted, *ctx.settings)
-        results = zip(grads, inputs, ctx.wanted, strict=True)
-        return *[_scaled(total, factor, x.dtype) if wanted else None for total, x, wanted in results], *unused
+
+def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
+    if spec.summed:
+        factor, grads = grad / _scale(spec.dtype), saved[4:]
+    else:
+        factor, grads = grad.new_ones(()), _sweep_operator(*saved[:4], grad, list(spec.wanted), *spec[:4])[1:]
+    results = zip(grads, saved[:3], spec.wanted, strict=True)
+    return *[_scaled(total, factor, x.dtype) if wants else None for total, x, wants in results], None
+
+
+def _scale(dtype: torch.dtype) -> float:
+    return _FP16_SCALE if dtype == torch.float16 else 1.0
 
 
 def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -129,7 +107,7 @@ def _sweep(
     each, grad_hidden, grad_weight, grad_bias = _new_results(hidden, width, wanted, dtype)
     hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
     bias = None if bias is None else _padded(bias, width, dtype)
-    step = chunk_size or _rows_per_chunk(rows, width)
+    step, spec = chunk_size or _rows_per_chunk(rows, width), cross_entropy.Spec(smoothing, ignore_index)
     buffer = hidden.new_empty(min(step, rows), width)
     grad_bias.zero_()
     if rows == 0:
@@ -142,7 +120,7 @@ def _sweep(
             torch.mm(x, weight.t(), out=logits)
         else:
             torch.addmm(bias, x, weight.t(), out=logits)
-        problem = (logits[:, :classes], labels[chunk], smoothing, ignore_index)
+        problem = (spec, logits[:, :classes], labels[chunk])
         if not any(wanted):
             each[chunk] = cross_entropy.forward(*problem)[0]
             continue
@@ -155,10 +133,6 @@ def _sweep(
         if wanted[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return each, grad_hidden, grad_weight[:classes], grad_bias[:classes]
-
-
-_library.impl("linear_cross_entropy", _sweep, "CompositeExplicitAutograd")
-_library.impl("linear_cross_entropy", _fake_sweep, "Meta")
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -180,3 +154,19 @@ def _padded(parameter: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     padded[:classes].copy_(parameter)
     padded[classes:].zero_()
     return padded
+
+
+# One operator, so that torch.compile neither unrolls the loop over chunks nor copies what it updates in place.
+_sweep_operator = op.opaque(
+    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor grad_losses, bool[] wanted,"
+    " ScalarType dtype, int ignore_index, float smoothing, int? chunk_size) -> (Tensor, Tensor, Tensor, Tensor)",
+    _sweep,
+    _fake_sweep,
+)
+LINEAR_CROSS_ENTROPY = op.Op(
+    "LinearCrossEntropy",
+    portable=portable,
+    forward=forward,
+    backward=backward,
+    why_not=lambda spec, *tensors: backend.why_not_function(*tensors),  # chunks save memory on any device
+)

@@ -1,13 +1,15 @@
 """LayerNorm (centered) and RMSNorm: the checks, the dtype rules, autograd and the form in ordinary operators."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend, norm_rows
-from apex._ops.norm_rows import Shape
+from apex import _torch
+from apex._ops import backend, norm_rows, op
+from apex._ops.norm_rows import Shape, Spec
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -17,7 +19,7 @@ def checked_shape(
 ) -> Shape:
     """`normalized_shape` as a tuple, once it is known to fit the tensors."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    if torch.jit.is_tracing():  # sizes are tensors there; the portable form's operators check them
+    if _torch.is_tracing():  # sizes are tensors there; the portable form's operators check them
         return shape
     if not shape or x.shape[-len(shape) :] != shape:
         raise RuntimeError(
@@ -40,9 +42,8 @@ def result_dtype(input_dtype: torch.dtype, weight: Tensor | None, mixed: bool) -
 
 
 def _under_autocast(dtype: torch.dtype, x: Tensor) -> torch.dtype:
-    if x.is_cuda and dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
-    return dtype
+    """Only a GPU's autocast narrows a norm's result."""
+    return (backend.autocast_dtype(x, dtype) or dtype) if backend.is_on_gpu(x) else dtype
 
 
 def portable(
@@ -85,74 +86,16 @@ class _Graft(torch.autograd.Function):
         return None, grad
 
 
-def forward(
-    ctx: Any,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shape: Shape,
-    eps: float,
-    centered: bool,
-    memory_efficient: bool,
-    dtype: torch.dtype,
-    kernel: bool | None = None,
-) -> Tensor:
-    """The forward of every norm's ``autograd.Function``, whose first arguments are x, then any weight and bias."""
-    if kernel is None:
-        kernel = backend.on_kernel(x, weight, bias)
-    y, _, stats = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
-    ctx.settings = (shape, eps, centered, bool(memory_efficient), x.dtype, kernel)
-    ctx.save_for_backward(y if memory_efficient else x, stats, weight, bias)
-    if memory_efficient and not torch.compiler.is_compiling():
-        # Double backward needs x's place in the graph, but none of its memory.
-        with torch.enable_grad():
-            ctx.place_of_x = _Graft.apply(x.new_empty(()).expand(x.shape), x)
-    return y
-
-
-def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """The backward of the same Functions: a gradient for each argument that `apply` was given."""
-    count = len(ctx.needs_input_grad)
-    return (*_gradients(ctx, dy), *[None] * count)[:count]
-
-
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    saved, stats, weight, bias = ctx.saved_tensors
-    shape, eps, centered, from_output, dtype, kernel = ctx.settings
-    if backend.backward_on_kernel(dy):
-        wants_affine = any(ctx.needs_input_grad[1:3])
-        dx, _, dweight, dbias = norm_rows.backward(
-            dy, saved, stats, weight, bias, shape, eps, centered, from_output, dtype, wants_affine, kernel
-        )
-        return dx, dweight, dbias
-    if from_output:
-        with torch.no_grad():  # x less its mean, which a centered norm cannot tell from x
-            x = norm_rows.unit_from_output(saved, weight, bias, shape, eps) / norm_rows.per_row(stats[0], saved, shape)
-        with torch.enable_grad():
-            saved = _Graft.apply(x, ctx.place_of_x)
-    return _portable_gradients(dy, saved, weight, bias, shape, eps, centered)
-
-
-def _portable_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float, centered: bool
-) -> tuple[Tensor | None, ...]:
-    def form(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return portable(x, weight, bias, list(shape), eps, centered).to(dy.dtype)
-
-    return backend.portable_gradients(form, (x, weight, bias), dy)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
-        return forward(ctx, x, weight, bias, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, dy), None
-
-
-_apply_eagerly = backend.eager_apply(_Norm)
+def _spec(
+    x: Tensor, shape: Shape, eps: float, centered: bool, memory_efficient: bool, dtype: torch.dtype, kernel: bool
+) -> Spec:
+    if not memory_efficient:
+        return Spec(shape, eps, centered, x.dtype, dtype, kernel)
+    place_of_x = None
+    if not torch.compiler.is_compiling():
+        with torch.enable_grad():  # double backward needs x's place in the graph, but none of its memory
+            place_of_x = _Graft.apply(x.new_empty(()).expand(x.shape), x)
+    return Spec(shape, eps, centered, x.dtype, dtype, kernel, None, True, place_of_x)
 
 
 def normalize(
@@ -167,46 +110,119 @@ def normalize(
 ) -> Tensor:
     """The differentiable norm behind every module and function, for a `shape` that has been checked."""
     dtype = _under_autocast(result_dtype(x.dtype, weight, mixed), x)
-    kernel = backend.on_kernel(x, weight, bias)
-    if not kernel and not backend.takes_function(x, weight, bias):
+    kernel = backend.why_not_kernels(x, weight, bias) is None
+    if not kernel and backend.why_not_function(x, weight, bias):
         return portable(x, weight, bias, list(shape), eps, centered).to(dtype)
     if not torch.is_grad_enabled():
-        return norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)[0]
-    settings = (shape, eps, centered, memory_efficient, dtype, kernel)
-    if torch.compiler.is_compiling():
-        return _Norm.apply(x, weight, bias, settings)
-    return _apply_eagerly(x, weight, bias, settings)
+        return norm_rows.forward(Spec(shape, eps, centered, x.dtype, dtype, kernel), x, None, weight, bias)[0]
+    return NORM.apply(_spec(x, shape, eps, centered, memory_efficient, dtype, kernel), x, weight, bias)
 
 
-class _AddNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, addend: Tensor, weight: Tensor | None, bias: Tensor | None, settings: tuple[Any, ...]
-    ) -> tuple[Tensor, Tensor | None]:
-        shape, eps, centered, dtype, kernel = settings
-        y, total, stats = norm_rows.forward(x, addend, weight, bias, shape, eps, centered, dtype, kernel)
-        ctx.save_for_backward(total, stats, weight, bias)
-        ctx.settings = (shape, eps, centered, kernel, None if addend.dtype == x.dtype else addend.dtype)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        return y, total
+def record(
+    ctx: Any,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    centered: bool,
+    memory_efficient: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The forward of the public Functions, whose first arguments are x, then any weight and bias."""
+    kernel = backend.why_not_kernels(x, weight, bias) is None
+    return NORM.record(ctx, _spec(x, shape, eps, centered, memory_efficient, dtype, kernel), x, weight, bias)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return dsum, dsum, None, None, None
-        total, stats, weight, bias = ctx.saved_tensors
-        shape, eps, centered, kernel, addend_dtype = ctx.settings
-        if backend.backward_on_kernel(dy) and (dsum is None or backend.backward_on_kernel(dsum)):
-            dx, daddend, dweight, dbias = norm_rows.backward(
-                dy, total, stats, weight, bias, shape, eps, centered, False, total.dtype,
-                any(ctx.needs_input_grad[2:4]), kernel, dsum, addend_dtype,
-            )  # fmt: skip
-            return dx, dx if daddend is None else daddend, dweight, dbias, None
-        grad, dweight, dbias = _portable_gradients(dy, total, weight, bias, shape, eps, centered)
-        if grad is not None and dsum is not None:
-            grad = grad + dsum
-        return grad, grad, dweight, dbias, None
+
+def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The backward of the same Functions: a gradient for each argument that `apply` was given."""
+    wanted = ctx.needs_input_grad
+    return (*NORM.gradients(ctx, wanted, dy), *[None] * len(wanted))[: len(wanted)]
+
+
+def _why_not(spec: Spec, *tensors: Tensor | None) -> str | None:
+    """The passes run without kernels too, since they keep less than autograd would of the portable form."""
+    return backend.why_not_function(*tensors)
+
+
+def _portable_norm(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return portable(x, weight, bias, list(spec.shape), spec.eps, spec.centered).to(spec.y_dtype)
+
+
+def _forward(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, op.Saved]:
+    y, _, stats = norm_rows.forward(spec, x, None, weight, bias)
+    return y, (y if spec.from_output else x, stats, weight, bias)
+
+
+def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> op.Gradients:
+    x, stats, weight, bias = saved
+    dx, _, dweight, dbias = norm_rows.backward(spec, dy, x, stats, weight, bias, wanted[1] or wanted[2])
+    return dx, dweight, dbias
+
+
+def _portable_backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> op.Gradients:
+    x, stats, weight, bias = saved
+    if spec.from_output:
+        with torch.no_grad():  # x less its mean, which a centered norm cannot tell from x
+            unit = norm_rows.unit_from_output(x, weight, bias, spec.shape, spec.eps)
+            x = unit / norm_rows.per_row(stats[0], unit, spec.shape)
+        with torch.enable_grad():
+            x = _Graft.apply(x, spec.place_of_x)
+    return backend.portable_gradients(functools.partial(_portable_norm, spec), (x, weight, bias), dy)
+
+
+NORM = op.Op(
+    "Norm",
+    portable=_portable_norm,
+    forward=_forward,
+    backward=_backward,
+    portable_backward=_portable_backward,
+    why_not=_why_not,
+)
+
+
+def _portable_with_sum(spec: Spec, x: Tensor, addend: Tensor, *affine: Any) -> tuple[Tensor, Tensor]:
+    total = x + addend
+    return _portable_norm(spec, total, *affine), total
+
+
+def _forward_with_sum(
+    spec: Spec, x: Tensor, addend: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Any, op.Saved]:
+    y, total, stats = norm_rows.forward(spec, x, addend, weight, bias)
+    return (y, total), (total, stats, weight, bias)
+
+
+def _backward_with_sum(
+    spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor | None, dsum: Tensor | None
+) -> op.Gradients:
+    if dy is None:
+        return dsum, dsum, None, None
+    total, stats, weight, bias = saved
+    dx, daddend, dweight, dbias = norm_rows.backward(spec, dy, total, stats, weight, bias, wanted[2] or wanted[3], dsum)
+    return dx, dx if daddend is None else daddend, dweight, dbias
+
+
+def _portable_backward_with_sum(
+    spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor | None, dsum: Tensor | None
+) -> op.Gradients:
+    if dy is None:
+        return dsum, dsum, None, None
+    grad, dweight, dbias = _portable_backward(spec, saved, wanted, dy)
+    if grad is not None and dsum is not None:
+        grad = grad + dsum
+    return grad, grad, dweight, dbias
+
+
+ADD_NORM = op.Op(
+    "AddNorm",
+    portable=_portable_with_sum,
+    forward=_forward_with_sum,
+    backward=_backward_with_sum,
+    portable_backward=_portable_backward_with_sum,
+    why_not=_why_not,
+    has_many_outputs=True,
+)
 
 
 def add_and_normalize(
@@ -220,19 +236,19 @@ def add_and_normalize(
 ) -> tuple[Tensor, Tensor]:
     """The norm of x + residual, and that sum."""
     shape = checked_shape(x, normalized_shape, weight, bias)
-    if not torch.jit.is_tracing() and residual.shape != x.shape:
+    if not _torch.is_tracing() and residual.shape != x.shape:
         raise RuntimeError(
             f"apex: the residual's shape {tuple(residual.shape)} must equal the input's {tuple(x.shape)}"
         )
     sum_dtype = x.dtype if x.dtype == residual.dtype else torch.promote_types(x.dtype, residual.dtype)
     dtype = _under_autocast(result_dtype(sum_dtype, weight, False), x)
-    if not backend.takes_function(x, residual, weight, bias):
-        total = x + residual
-        return portable(total, weight, bias, list(shape), eps, centered).to(dtype), total
+    kernel = backend.why_not_kernels(x, residual, weight, bias) is None and residual.is_floating_point()
+    if not kernel and backend.why_not_function(x, residual, weight, bias):
+        return _portable_with_sum(Spec(shape, eps, centered, sum_dtype, dtype, False), x, residual, weight, bias)
     # The kernel holds the term that has the sum's dtype.
     if x.dtype != sum_dtype:
         x, residual = residual.to(sum_dtype), x
     elif x is residual:  # torch.compile refuses a Function the same tensor twice
         residual = x.view_as(x)
-    kernel = residual.is_floating_point() and backend.on_kernel(x, residual, weight, bias)
-    return _AddNorm.apply(x, residual, weight, bias, (shape, eps, centered, dtype, kernel))
+    spec = Spec(shape, eps, centered, sum_dtype, dtype, kernel, None if residual.dtype == sum_dtype else residual.dtype)
+    return ADD_NORM.apply(spec, x, residual, weight, bias)

@@ -22,8 +22,8 @@ def forward(
     """Returns y, the means if centered, and rstd."""
     shape = norm.checked_shape(x, normalized_shape, weight, bias)
     dtype = norm.result_dtype(x.dtype, weight, mixed)
-    kernel = backend.on_kernel(x, weight, bias)
-    y, _, stats = norm_rows.forward(x, None, weight, bias, shape, eps, centered, dtype, kernel)
+    spec = norm_rows.Spec(shape, eps, centered, x.dtype, dtype, backend.on_kernel(x, weight, bias))
+    y, _, stats = norm_rows.forward(spec, x, None, weight, bias)
     return [y, *reversed(stats.unbind())]
 
 
@@ -59,7 +59,6 @@ def backward(
         stats = torch.cat([stats, _checked_statistic("mean", mean, saved, shape)])
     dtype = norm.result_dtype(saved.dtype, None, False)
     kernel = backend.on_kernel(saved, dy, stats, weight, bias)
-    results = norm_rows.backward(
-        dy, saved, stats, weight, bias, shape, eps, centered, bool(from_output), dtype, True, kernel
-    )
+    spec = norm_rows.Spec(shape, eps, centered, dtype, dy.dtype, kernel, None, bool(from_output))
+    results = norm_rows.backward(spec, dy, saved, stats, weight, bias, True)
     return [result for result in results if result is not None]

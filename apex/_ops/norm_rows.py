@@ -5,33 +5,41 @@ any means. They share a tensor because on small inputs each allocation shows.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from apex._ops import op
 from apex._ops.backend import as_output
 
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(
+_forward_kernel = op.kernel(
     "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
     " Tensor(c!) stats, int width, float eps, bool centered) -> ()"
 )
-_library.define(
+_backward_kernel = op.kernel(
     "norm_backward(Tensor dy, Tensor saved, Tensor stats, Tensor? weight, Tensor? bias, Tensor? dsum,"
     " Tensor(a!) dx, Tensor(b!)? daddend, Tensor(c!)? dweight, Tensor(d!)? dbias, Tensor(e!) workspace, int width,"
     " float eps, bool centered, bool from_output) -> ()"
 )
-for _name in ("norm_forward", "norm_backward"):
-    _library.impl(_name, lambda *args: None, "Meta")
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-_forward_op = torch.ops.apex.norm_forward.default
-_backward_op = torch.ops.apex.norm_backward.default
 
 # Each block of the backward kernel writes a row of partial sums. These bounds leave every GPU room to fill itself.
 _MAX_BLOCKS = 1024
 _MAX_PARTIAL_COLUMNS = 1 << 22
 
 Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    shape: Shape  # of a row
+    eps: float
+    centered: bool
+    x_dtype: torch.dtype
+    y_dtype: torch.dtype
+    kernel: bool  # whether the kernels serve the tensors
+    addend_dtype: torch.dtype | None = None  # unless it is x's
+    from_output: bool = False  # backward works from y, so that x need not be kept
+    place_of_x: Tensor | None = None  # with `from_output`, what stands for x in a double backward
 
 
 def _kernel_affine(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -50,17 +58,10 @@ def _wide(parameter: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor 
 
 
 def forward(
-    x: Tensor,
-    addend: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shape: Shape,
-    eps: float,
-    centered: bool,
-    dtype: torch.dtype,
-    kernel: bool,
+    spec: Spec, x: Tensor, addend: Tensor | None, weight: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Returns y, x + addend in x's dtype (or None), and the stats."""
+    shape, eps, centered, _, dtype, kernel = spec[:6]
     x = x.contiguous()
     if kernel and (size := x.numel()):
         width = math.prod(shape)
@@ -70,7 +71,7 @@ def forward(
         total = None
         if addend is not None:
             addend, total = addend.contiguous(), torch.empty_like(x)
-        _forward_op(x, addend, weight, bias, y, total, stats, width, eps, centered)
+        _forward_kernel(x, addend, weight, bias, y, total, stats, width, eps, centered)
         return y, total, stats
 
     total = None if addend is None else x + addend.contiguous()
@@ -105,25 +106,20 @@ def per_row(statistic: Tensor, like: Tensor, shape: Shape) -> Tensor:
 
 
 def backward(
+    spec: Spec,
     dy: Tensor,
     saved: Tensor,
     stats: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    shape: Shape,
-    eps: float,
-    centered: bool,
-    from_output: bool,
-    dtype: torch.dtype,
     wants_affine: bool,
-    kernel: bool,
     dsum: Tensor | None = None,
-    addend_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Returns dx + dsum in `dtype`, the same in `addend_dtype` (or None), dweight and dbias.
+    """Returns dx + dsum, the same in any `addend_dtype` (or None), dweight and dbias.
 
     `saved` is x, or y if `from_output`. The last two results are None for an absent parameter, or unless wanted.
     """
+    shape, eps, centered, dtype, _, kernel, addend_dtype, from_output = spec[:8]
     if kernel and (size := dy.numel()):
         if saved.dtype != dy.dtype:  # a rare pair is widened, which loses nothing, to one that has a kernel
             saved, dy = saved.float(), dy.float() if from_output else dy
@@ -138,12 +134,12 @@ def backward(
         blocks = 0 if dweight is None else min(rows, _MAX_BLOCKS, _MAX_PARTIAL_COLUMNS // width + 1)
         workspace = stats.new_empty(2 * (blocks * width + rows * (width // 1024)) + 4)
         dsum = None if dsum is None else dsum.contiguous()
-        _backward_op(
+        _backward_kernel(
             dy, saved, stats, gain, offset, dsum, dx, daddend, dweight, dbias, workspace,
             width, eps, centered, from_output,
         )  # fmt: skip
     else:
-        dx, dweight, dbias = _portable_backward(dy, saved, stats, weight, bias, shape, eps, centered, from_output)
+        dx, dweight, dbias = _portable_backward(spec, dy, saved, stats, weight, bias)
         dx = (dx if dsum is None else dx + dsum).contiguous()
         dx, daddend = dx.to(dtype), None if addend_dtype is None else dx.to(addend_dtype)
     if not wants_affine:
@@ -160,16 +156,9 @@ def _gradient_of(parameter: Tensor | None, grad: Tensor | None) -> Tensor | None
 
 
 def _portable_backward(
-    dy: Tensor,
-    saved: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shape: Shape,
-    eps: float,
-    centered: bool,
-    from_output: bool,
+    spec: Spec, dy: Tensor, saved: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    shape, eps, centered, from_output = spec.shape, spec.eps, spec.centered, spec.from_output
     wide = torch.promote_types(saved.dtype, torch.float32)
     dy, saved, rstd = dy.to(wide), saved.to(wide), per_row(stats[0], saved, shape).to(wide)
     weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)

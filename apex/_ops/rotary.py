@@ -3,22 +3,28 @@
 Every public form comes down to one linear map of x [tokens, batch, heads, channels]. Its backward is its transpose.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex import _torch
+from apex._ops import backend, op
 
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(
+_kernel = op.kernel(
     "rotate(Tensor input, Tensor cosines, Tensor? sines, Tensor? column_cosines, Tensor? column_sines, Tensor? starts,"
     " SymInt image_width, int token_dim, bool backward, Tensor(a!) output) -> ()"
 )
-_library.impl("rotate", lambda *args: None, "Meta")
 
 
-class _Tables(NamedTuple):
+class Spec(NamedTuple):
+    token_dim: int
+    transposed: bool  # the map's transpose, which is its backward
+    image_width: int = 0
+
+
+class Tables(NamedTuple):
     """Each is [positions, rotating channels]."""
 
     cosines: Tensor  # or angles, if there are no sines
@@ -32,10 +38,10 @@ def rotate_sequences(x: Tensor, cosines: Tensor, sines: Tensor | None, batch_fir
     """x is [s, b, h, d]. Without sines, ``cosines`` holds angles. ``batch_first`` orders the result's memory."""
     _check_input(x, "s, b, h, d")
     _check_tables(x, cosines, sines, 0, x.shape[0])
-    tables = _Tables(cosines[:, 0, 0], None if sines is None else sines[:, 0, 0])
+    tables = Tables(cosines[:, 0, 0], None if sines is None else sines[:, 0, 0])
     if batch_first:
-        return _rotate(x.transpose(0, 1), tables, 0, 1, backward).transpose(0, 1)
-    return _rotate(x, tables, 0, 0, backward)
+        return _rotate(Spec(1, backward), x.transpose(0, 1), tables).transpose(0, 1)
+    return _rotate(Spec(0, backward), x, tables)
 
 
 def rotate_packed(x: Tensor, starts: Tensor, angles: Tensor, backward: bool) -> Tensor:
@@ -47,7 +53,7 @@ def rotate_packed(x: Tensor, starts: Tensor, angles: Tensor, backward: bool) -> 
             f"cu_seqlens must be int32 or int64 of shape [sequences + 1], not {starts.dtype} {list(starts.shape)}"
         )
     _check_device(x, starts, "cu_seqlens")
-    return _rotate(x, _Tables(angles[:, 0, 0], starts=starts), 0, 0, backward)
+    return _rotate(Spec(0, backward), x, Tables(angles[:, 0, 0], starts=starts))
 
 
 def rotate_images(
@@ -63,13 +69,13 @@ def rotate_images(
             raise RuntimeError(
                 f"the 2-D rotary table {list(cosines.shape)} must have half the channels of the input {list(x.shape)}"
             )
-    tables = _Tables(cos_h[0, :, 0], sin_h[0, :, 0], cos_w[0, :, 0], sin_w[0, :, 0])
-    return _rotate(x, tables, 1 if _known(width == 0) else width, 1, backward)
+    tables = Tables(cos_h[0, :, 0], sin_h[0, :, 0], cos_w[0, :, 0], sin_w[0, :, 0])
+    return _rotate(Spec(1, backward, 1 if _known(width == 0) else width), x, tables)
 
 
 def _known(condition: bool) -> bool:
     """False under torch.jit.trace, where sizes are tensors and a test of one warns."""
-    return not torch.jit.is_tracing() and condition
+    return not _torch.is_tracing() and condition
 
 
 def _check_input(x: Tensor, layout: str) -> None:
@@ -83,7 +89,7 @@ def _check_device(x: Tensor, other: Tensor, name: str) -> None:
 
 
 def _check_tables(x: Tensor, cosines: Tensor, sines: Tensor | None, position_dim: int, positions: int) -> None:
-    if sines is not None and not torch.jit.is_tracing() and cosines.shape != sines.shape:
+    if sines is not None and not _torch.is_tracing() and cosines.shape != sines.shape:
         raise AssertionError(f"cos {list(cosines.shape)} and sin {list(sines.shape)} must have the same shape")
     for table in (cosines,) if sines is None else (cosines, sines):
         if not table.is_floating_point():
@@ -104,37 +110,35 @@ def _check_tables(x: Tensor, cosines: Tensor, sines: Tensor | None, position_dim
         )
 
 
-def _rotate(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backward: bool) -> Tensor:
+def _rotate(spec: Spec, x: Tensor, tables: Tables) -> Tensor:
+    if backend.why_not_kernels(x, *tables):
+        return portable(spec, x, *tables)
+    # The tables get no gradient, so they alone call for no node.
+    return ROTARY.apply(spec, x, *tables) if x.requires_grad else forward(spec, x, *tables)[0]
+
+
+def forward(spec: Spec, x: Tensor, *tables: Tensor | None) -> tuple[Tensor, op.Saved]:
     """x has its tokens in dimension 0 or 1, and may lack the batch dimension. The result is contiguous."""
-    if not backend.on_kernel(x, *tables):
-        return _portable(x, tables, image_width, token_dim, backward)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Rotate.apply(x, image_width, token_dim, backward, *tables)
-    with torch.no_grad():
-        return _launch(x, tables, image_width, token_dim, backward)
+    return _launch(spec, x, tables, spec.transposed), tables
 
 
-def _launch(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backward: bool) -> Tensor:
+def backward(spec: Spec, tables: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
+    return _launch(spec, grad, tables, not spec.transposed), None, None, None, None, None
+
+
+def _launch(spec: Spec, x: Tensor, tables: op.Saved, transposed: bool) -> Tensor:
     output = x.new_empty(x.shape)
     dense_tables = [None if table is None else table.contiguous() for table in tables]
-    torch.ops.apex.rotate.default(x, *dense_tables, image_width, token_dim, backward, output)
+    _kernel(x, *dense_tables, spec.image_width, spec.token_dim, transposed, output)
     return output
 
 
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, image_width: int, token_dim: int, backward: bool, *tables: Any) -> Tensor:
-        ctx.save_for_backward(*tables)
-        ctx.transposed_map = (image_width, token_dim, not backward)
-        return _launch(x, _Tables(*tables), image_width, token_dim, backward)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        form = _launch if backend.backward_on_kernel(grad) else _portable
-        return form(grad, _Tables(*ctx.saved_tensors), *ctx.transposed_map), *[None] * 8
+def _portable_backward(spec: Spec, tables: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
+    return portable(spec._replace(transposed=not spec.transposed), grad, *tables), None, None, None, None, None
 
 
-def _portable(x: Tensor, tables: _Tables, image_width: int, token_dim: int, backward: bool) -> Tensor:
+def portable(spec: Spec, x: Tensor, *each_table: Any) -> Tensor:
+    (token_dim, transposed, image_width), tables = spec, Tables(*each_table)
     wide = x if x.dtype == torch.float64 else x.float()
     tokens = torch.arange(x.shape[token_dim], device=x.device)
 
@@ -148,7 +152,7 @@ def _portable(x: Tensor, tables: _Tables, image_width: int, token_dim: int, back
         first = at_positions(cosines)
         cos, sin = (first.cos(), first.sin()) if sines is None else (first, at_positions(sines))
         pairs = cos.shape[-1] // 2
-        if backward:
+        if transposed:
             taken = section * sin
             return section * cos + torch.cat([taken[..., pairs:], -taken[..., :pairs]], -1)
         return section * cos + torch.cat([-section[..., pairs:], section[..., :pairs]], -1) * sin
@@ -167,3 +171,6 @@ def _portable(x: Tensor, tables: _Tables, image_width: int, token_dim: int, back
     else:
         head = turn(head, tokens, tables.cosines, tables.sines)
     return torch.cat([head.to(x.dtype), rest.to(x.dtype)], -1).contiguous()
+
+
+ROTARY = op.Op("Rotary", portable=portable, forward=forward, backward=backward, portable_backward=_portable_backward)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops import dense
-from apex._ops.dense import GELU, Layer
+from apex._ops.dense import DENSE, GELU, NONE, Spec
 
 _Gradients = tuple[Tensor | None, ...]
+
+_ONE_LAYER, _GELU_BETWEEN = Spec((NONE,)), Spec((GELU, NONE))
 
 
 class FusedDenseFunc(torch.autograd.Function):
@@ -20,18 +21,17 @@ class FusedDenseFunc(torch.autograd.Function):
 
     @classmethod
     def apply(cls, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        layers = [Layer(weight, bias)]
-        if dense.takes_kernels(input, layers):
-            return super().apply(input, weight, bias)
-        return dense.portable(input, layers)
+        if DENSE.why_not(_ONE_LAYER, input, weight, bias):
+            return DENSE.portable(_ONE_LAYER, input, weight, bias)
+        return super().apply(input, weight, bias)
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return dense.forward(ctx, input, [Layer(weight, bias)])
+        return DENSE.record(ctx, _ONE_LAYER, input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
-        return dense.backward(ctx, grad_output, ctx.needs_input_grad)
+        return tuple(DENSE.gradients(ctx, ctx.needs_input_grad, grad_output))
 
 
 class DenseNoBiasFunc(torch.autograd.Function):
@@ -39,15 +39,15 @@ class DenseNoBiasFunc(torch.autograd.Function):
 
     @classmethod
     def apply(cls, input: Tensor, weight: Tensor) -> Tensor:
-        return dense.portable(input, [Layer(weight, None)])
+        return DENSE.portable(_ONE_LAYER, input, weight, None)
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
-        return dense.forward(ctx, input, [Layer(weight, None)])
+        return DENSE.record(ctx, _ONE_LAYER, input, weight, None)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
-        return dense.backward(ctx, grad_output, (*ctx.needs_input_grad, False))[:2]
+        return tuple(DENSE.gradients(ctx, (*ctx.needs_input_grad, False), grad_output)[:2])
 
 
 class FusedDenseGeluDenseFunc(torch.autograd.Function):
@@ -57,20 +57,20 @@ class FusedDenseGeluDenseFunc(torch.autograd.Function):
     def apply(
         cls, input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
     ) -> Tensor:
-        layers = [Layer(weight1, bias1, GELU), Layer(weight2, bias2)]
-        if dense.takes_kernels(input, layers):
-            return super().apply(input, weight1, bias1, weight2, bias2)
-        return dense.portable(input, layers)
+        tensors = (input, weight1, bias1, weight2, bias2)
+        if DENSE.why_not(_GELU_BETWEEN, *tensors):
+            return DENSE.portable(_GELU_BETWEEN, *tensors)
+        return super().apply(*tensors)
 
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
     ) -> Tensor:
-        return dense.forward(ctx, input, [Layer(weight1, bias1, GELU), Layer(weight2, bias2)])
+        return DENSE.record(ctx, _GELU_BETWEEN, input, weight1, bias1, weight2, bias2)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:  # type: ignore[override]
-        return dense.backward(ctx, grad_output, ctx.needs_input_grad)
+        return tuple(DENSE.gradients(ctx, ctx.needs_input_grad, grad_output))
 
 
 def _add_layer(module: nn.Module, suffix: str, in_features: int, out_features: int, bias: bool) -> None:
@@ -101,7 +101,7 @@ class FusedDense(nn.Module):
         _reset_like_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return FusedDenseFunc.apply(*dense.cast_for_autocast(input, self.weight, self.bias))
+        return DENSE(_ONE_LAYER, input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
@@ -128,9 +128,7 @@ class FusedDenseGeluDense(nn.Module):
         _reset_like_linear(self.weight2, self.bias2)
 
     def forward(self, input: Tensor) -> Tensor:
-        return FusedDenseGeluDenseFunc.apply(
-            *dense.cast_for_autocast(input, self.weight1, self.bias1, self.weight2, self.bias2)
-        )
+        return DENSE(_GELU_BETWEEN, input, self.weight1, self.bias1, self.weight2, self.bias2)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.intermediate_features}, {self.out_features}, bias={self.bias1 is not None}"

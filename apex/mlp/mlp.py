@@ -9,18 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from apex._ops import dense
+from apex._ops.dense import DENSE
 
 _ACTIVATIONS = {"none": dense.NONE, "relu": dense.RELU, "sigmoid": dense.SIGMOID}
 
 
-def _layers(bias: int, activation: int, parameters: Sequence[Tensor]) -> list[dense.Layer]:
+def _arguments(bias: int, activation: int, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
+    """The spec and the tensors, as `DENSE` takes them."""
     if activation not in (dense.NONE, dense.RELU, dense.SIGMOID):
         raise RuntimeError(f"the MLP's activation is {activation!r}; use 0 (none), 1 (relu) or 2 (sigmoid)")
     if not parameters or (bias and len(parameters) % 2):
         expected = "the weights and then as many biases" if bias else "at least one weight"
         raise RuntimeError(f"after its input the MLP takes {expected}, not {len(parameters)} tensors")
     count = len(parameters) // 2 if bias else len(parameters)
-    return [dense.Layer(parameters[i], parameters[count + i] if bias else None, activation) for i in range(count)]
+    layers = [tensor for i in range(count) for tensor in (parameters[i], parameters[count + i] if bias else None)]
+    return dense.Spec((activation,) * count), input, *layers
 
 
 class MlpFunction(torch.autograd.Function):
@@ -29,16 +32,16 @@ class MlpFunction(torch.autograd.Function):
     @classmethod
     def apply(cls, bias: int, activation: int, input: Tensor, *parameters: Tensor) -> Tensor:
         # torch.jit and torch.func cannot see through a Function. torch.compile can, and goes straight to `forward`.
-        layers = _layers(bias, activation, parameters)
-        if dense.takes_kernels(input, layers):
-            return super().apply(bias, activation, input, *parameters)
-        return dense.portable(input, layers)
+        arguments = _arguments(bias, activation, input, *parameters)
+        if DENSE.why_not(*arguments):
+            return DENSE.portable(*arguments)
+        return super().apply(bias, activation, input, *parameters)
 
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
-        layers = _layers(bias, activation, args[1:])
-        ctx.has_biases, ctx.count = bool(bias), len(layers)
-        return dense.forward(ctx, args[0], layers)
+        arguments = _arguments(bias, activation, *args)
+        ctx.has_biases, ctx.count = bool(bias), len(arguments[0].activations)
+        return DENSE.record(ctx, *arguments)
 
     @staticmethod
     def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -46,13 +49,13 @@ class MlpFunction(torch.autograd.Function):
         wanted = [wants_input]
         for i in range(ctx.count):
             wanted += [wants[i], ctx.has_biases and wants[ctx.count + i]]
-        grads = dense.backward(ctx, grad_o, wanted)
+        grads = DENSE.gradients(ctx, wanted, grad_o)
         return None, None, grads[0], *grads[1::2], *(grads[2::2] if ctx.has_biases else ())
 
 
 def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     """`MlpFunction.apply`, in the autocast dtype where there is one."""
-    return MlpFunction.apply(bias, activation, *dense.cast_for_autocast(*args))
+    return DENSE(*_arguments(bias, activation, *args))
 
 
 class MLP(nn.Module):

@@ -43,7 +43,7 @@ def _forward(
 ) -> Tensor:
     shape = norm.checked_shape(x, normalized_shape, weight, bias)
     dtype = norm.result_dtype(x.dtype, weight, mixed)
-    return norm.forward(ctx, x, weight, bias, shape, eps, centered, memory_efficient, dtype)
+    return norm.record(ctx, x, weight, bias, shape, eps, centered, memory_efficient, dtype)
 
 
 class FusedLayerNormFunction(torch.autograd.Function):
@@ -57,7 +57,7 @@ class FusedLayerNormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:
-        return norm.backward(ctx, grad_output)
+        return norm.gradients(ctx, grad_output)
 
 
 class FusedLayerNormAffineFunction(torch.autograd.Function):
@@ -77,7 +77,7 @@ class FusedLayerNormAffineFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:
-        return norm.backward(ctx, grad_output)
+        return norm.gradients(ctx, grad_output)
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
@@ -107,7 +107,7 @@ class FusedRMSNormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:
-        return norm.backward(ctx, grad_output)
+        return norm.gradients(ctx, grad_output)
 
 
 class FusedRMSNormAffineFunction(torch.autograd.Function):
@@ -126,7 +126,7 @@ class FusedRMSNormAffineFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> _Gradients:
-        return norm.backward(ctx, grad_output)
+        return norm.gradients(ctx, grad_output)
 
 
 class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):

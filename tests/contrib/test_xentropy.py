@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from tests.op_contract import KERNEL_DTYPES, Call, OpContract, assert_as_exact_as_torch, misaligned, run
 
+pytestmark = pytest.mark.kernels
+
 loss = SoftmaxCrossEntropyLoss.apply
 
 

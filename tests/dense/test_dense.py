@@ -16,6 +16,8 @@ from tests.op_contract import KERNEL_DTYPES, NativeCalls, OpContract, error_of, 
 from tests.reference import dense as reference
 from tests.reference.comparison import assert_matches, strided
 
+pytestmark = pytest.mark.kernels
+
 KINDS = ["dense", "gelu", "none", "relu", "sigmoid"]
 
 
@@ -202,11 +204,10 @@ def test_bad_arguments(device):
             call()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "launches"), [("dense", 1), ("gelu", 3), ("none", 2), ("relu", 2), ("sigmoid", 4)])
-def test_kernels_run(kind, launches):
+def test_kernels_run(kernel_device, kind, launches):
     with NativeCalls() as native:
-        run(build(kind, (8, 16, 8))[0].to("cuda"), torch.randn(4, 8, device="cuda"))
+        run(build(kind, (8, 16, 8))[0].to(kernel_device), torch.randn(4, 8, device=kernel_device))
     assert len(native.calls) == launches
 
 
@@ -236,10 +237,9 @@ class TestContract(OpContract):
     def inputs(self, device, dtype=torch.float32, batch=2):
         return [torch.randn(batch, 7, 24, device=device, dtype=dtype)]
 
-    @pytest.mark.gpu
-    def test_keeps_at_most_one_activation(self):
+    def test_keeps_at_most_one_activation(self, kernel_device):
         """Of each layer: its input, and GELU's."""
-        module, (x,), saved = self.module("cuda"), self.inputs("cuda", batch=500), []
+        module, (x,), saved = self.module(kernel_device), self.inputs(kernel_device, batch=500), []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
             module(x)
         assert sum(saved) == 500 * 7 * (24 + 16 + 16) + sum(parameter.numel() for parameter in module.parameters())

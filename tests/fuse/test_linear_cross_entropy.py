@@ -11,6 +11,8 @@ from apex._ops import cross_entropy
 from apex.losses import linear_cross_entropy
 from tests.op_contract import KERNEL_DTYPES, OpContract, assert_as_exact_as_torch, error_of
 
+pytestmark = pytest.mark.kernels
+
 
 def unfused(x, weight, target, bias=None, *, chunk_size=None, **options):
     logits = F.linear(x, weight, bias)
@@ -132,9 +134,9 @@ def test_frozen_tensors_and_a_second_backward(device, trained):
 def test_only_a_chunk_of_logits_exists(monkeypatch):
     sizes, replace = [], cross_entropy.replace_with_gradient
 
-    def spy(logits, *rest):
+    def spy(spec, logits, *rest):
         sizes.append((len(logits), logits.stride(0), logits.untyped_storage().nbytes()))
-        return replace(logits, *rest)
+        return replace(spec, logits, *rest)
 
     monkeypatch.setattr(cross_entropy, "replace_with_gradient", spy)
     run(linear_cross_entropy, *sample(rows=(9000,), width=2))

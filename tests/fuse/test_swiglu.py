@@ -17,26 +17,24 @@ def run(function, *inputs):
     return output, *torch.autograd.grad(output, leaves, cotangent.to(output.dtype))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("shape", [(1,), (3, 7, 33), (5, 4104)])
 @pytest.mark.parametrize("layout", [torch.clone, misaligned, lambda x: torch.stack([x, x], -1)[..., 0]])
 @pytest.mark.parametrize("projects", [False, True])
-def test_matches_float64(dtype, shape, layout, projects):
-    inputs = [layout((3 * torch.randn(shape)).to("cuda", dtype)) for _ in range(2)]
-    inputs += [(torch.rand(16, shape[-1]) / 8).to("cuda", dtype)] if projects else []
+def test_matches_float64(kernel_device, dtype, shape, layout, projects):
+    inputs = [layout((3 * torch.randn(shape)).to(kernel_device, dtype)) for _ in range(2)]
+    inputs += [(torch.rand(16, shape[-1]) / 8).to(kernel_device, dtype)] if projects else []
     exact = run(unfused, *(tensor.double() for tensor in inputs))
     for ours, torchs, expected in zip(run(swiglu, *inputs), run(unfused, *inputs), exact, strict=True):
         assert (ours.shape, ours.dtype) == (expected.shape, dtype)
         assert error_of(ours, expected) < max(2 * error_of(torchs, expected), 2 * torch.finfo(dtype).eps, 2e-6)
 
 
-@pytest.mark.gpu
-def test_the_product_is_not_kept_under_autocast():
-    gate, up = torch.randn(2, 64, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    weight, saved = torch.randn(8, 256, device="cuda", requires_grad=True), []
+def test_the_product_is_not_kept_under_autocast(kernel_device):
+    gate, up = torch.randn(2, 64, 256, device=kernel_device, dtype=torch.bfloat16, requires_grad=True)
+    weight, saved = torch.randn(8, 256, device=kernel_device, requires_grad=True), []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x)
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast(kernel_device.type, torch.bfloat16):
         expected = torch.autograd.grad(unfused(gate, up, weight).sum(), weight)[0]
         with hooks:
             output = swiglu(gate, up, weight)

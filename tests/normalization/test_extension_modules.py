@@ -7,6 +7,8 @@ import torch
 
 from tests.reference.norm import assert_near, reference_norm, results
 
+pytestmark = pytest.mark.kernels
+
 SHAPE, EPS = (24,), 1e-3
 
 

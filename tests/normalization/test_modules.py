@@ -24,6 +24,8 @@ from apex.normalization import (
 from apex.normalization import fused_layer_norm as fused
 from tests.reference.norm import assert_near, reference_norm, results
 
+pytestmark = pytest.mark.kernels
+
 WIDTH = 24
 
 

@@ -13,6 +13,8 @@ from apex.normalization import fused_add_layer_norm, fused_add_rms_norm
 from apex.normalization import fused_layer_norm as fused
 from tests.reference.norm import DTYPES, LAYOUTS, Guarded, assert_near, error, reference_norm, results
 
+pytestmark = pytest.mark.kernels
+
 EPS = 1e-5
 both_norms = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)

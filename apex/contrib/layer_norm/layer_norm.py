@@ -31,11 +31,11 @@ class FastLayerNormFN(torch.autograd.Function):
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, memory_efficient: bool = False
     ) -> Tensor:
         dtype = norm.result_dtype(x.dtype, gamma, mixed=True)
-        return norm.forward(ctx, x, gamma, beta, _row_shape(x, gamma, beta), epsilon, True, memory_efficient, dtype)
+        return norm.record(ctx, x, gamma, beta, _row_shape(x, gamma, beta), epsilon, True, memory_efficient, dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return norm.backward(ctx, dy)
+        return norm.gradients(ctx, dy)
 
 
 @torch.fx.wrap

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from apex._ops import backend, cross_entropy
+from apex._ops.cross_entropy import CROSS_ENTROPY, Spec
 
 
 class SoftmaxCrossEntropyLoss(torch.autograd.Function):
@@ -24,7 +25,7 @@ class SoftmaxCrossEntropyLoss(torch.autograd.Function):
         if backend.on_kernel(logits, labels):
             return super().apply(logits, labels, smoothing, padding_idx, half_to_float)
         cross_entropy.check(logits, labels, smoothing)
-        return cross_entropy.portable_forward(logits, labels, smoothing, padding_idx)[0]
+        return cross_entropy.portable(Spec(smoothing, padding_idx), logits, labels)
 
     @staticmethod
     def forward(
@@ -36,17 +37,8 @@ class SoftmaxCrossEntropyLoss(torch.autograd.Function):
         half_to_float: bool = False,
     ) -> Tensor:
         cross_entropy.check(logits, labels, smoothing)
-        losses, maxima, log_sums = cross_entropy.forward(logits, labels, smoothing, padding_idx)
-        ctx.save_for_backward(logits, labels, maxima, log_sums)
-        ctx.smoothing, ctx.padding_idx = smoothing, padding_idx
-        return losses
+        return CROSS_ENTROPY.record(ctx, Spec(smoothing, padding_idx), logits, labels)
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None, None, None]:  # type: ignore[override]
-        logits, labels, maxima, log_sums = ctx.saved_tensors
-        problem = (logits, labels, ctx.smoothing, ctx.padding_idx)
-        if backend.backward_on_kernel(grad_loss):
-            grad_logits = cross_entropy.backward(grad_loss, *problem, maxima, log_sums)
-        else:
-            grad_logits = cross_entropy.differentiable_backward(grad_loss, *problem)
-        return grad_logits, None, None, None, None
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return *CROSS_ENTROPY.gradients(ctx, (True, False), grad_loss), None, None, None

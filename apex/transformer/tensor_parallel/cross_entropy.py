@@ -28,7 +28,8 @@ class _VocabParallelCrossEntropy(torch.autograd.Function):
         is_own = (columns >= 0) & (columns < width)
         columns = columns.masked_fill(~is_own, 0)
         # At full smoothing, the op's loss is the mean of -log p over this shard, taken as a vocabulary of its own.
-        mean, maximum, log_sum = cross_entropy.forward(logits, columns, 1.0 if spread else 0.0, None)
+        spec = cross_entropy.Spec(1.0 if spread else 0.0, None)
+        mean, (_, _, maximum, log_sum) = cross_entropy.forward(spec, logits, columns)
         own_target = logits.gather(1, columns[:, None])[:, 0].to(maximum.dtype).masked_fill(~is_own, 0)
         means, maxima, log_sums, own_targets = stack_ranks(torch.stack([mean, maximum, log_sum, own_target])).unbind(1)
 
@@ -57,7 +58,8 @@ class _VocabParallelCrossEntropy(torch.autograd.Function):
 
         # The op would weigh a target by the shard's size, so it is shown none, and the targets are written after it.
         no_targets = torch.full_like(is_own, -1, dtype=torch.int64)
-        grads = cross_entropy.backward(grad_losses, logits, no_targets, ctx.spread / ctx.ranks, None, maximum, log_sum)
+        spec = cross_entropy.Spec(ctx.spread / ctx.ranks, None)
+        grads, _ = cross_entropy.backward(spec, (logits, no_targets, maximum, log_sum), (True, False), grad_losses)
         at_target = (grad_losses * ((own_target - maximum - log_sum).exp() - on_target - off_target)).to(grads.dtype)
         grads.scatter_(1, columns, torch.where(is_own[:, None], at_target[:, None], grads.gather(1, columns)))
         return grads, None, None

@@ -16,6 +16,8 @@ from apex.transformer.functional import (
 from tests.op_contract import KERNEL_DTYPES, Call, OpContract, misaligned
 from tests.reference.rotary import rotate
 
+pytestmark = pytest.mark.kernels
+
 DTYPES = [*KERNEL_DTYPES, torch.float64]
 
 

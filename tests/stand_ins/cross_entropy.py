@@ -1,0 +1,49 @@
+import torch
+
+import apex._ops.cross_entropy  # noqa: F401
+from apex import _native
+from tests.stand_ins.operands import check, read, require, stand_in, write
+
+
+def _problem(logits, labels, padding_label, **per_row):
+    """The logits, which of them are targets, and which rows are padding."""
+    is_adjacent = logits.dim() == 2 and (logits.shape[1] <= 1 or logits.stride(1) == 1 or logits.numel() == 0)
+    require(is_adjacent and logits.dtype in _native.KERNEL_DTYPES, "2-D logits whose classes are adjacent")
+    check(len(logits), torch.int64, labels=labels)
+    check(len(logits), torch.float32, **per_row)
+    labels = labels.view(len(logits), 1)
+    is_padding = torch.zeros_like(labels, dtype=torch.bool) if padding_label is None else labels == padding_label
+    return read(logits), torch.arange(logits.shape[1]) == labels, is_padding
+
+
+@stand_in
+def cross_entropy_forward(logits, labels, smoothing, padding_label, maxima, log_sums, losses):
+    x, is_target, is_padding = _problem(logits, labels, padding_label, maxima=maxima, log_sums=log_sums, losses=losses)
+    maximum = x.amax(1, keepdim=True)
+    below = maximum - x
+    log_sum = (-below).logsumexp(1, keepdim=True)
+    loss = below.masked_fill(~is_target, 0).sum(1, keepdim=True).masked_fill(~is_target.any(1, keepdim=True), torch.nan)
+    if smoothing:
+        loss = (1 - smoothing) * loss + smoothing * below.mean(1, keepdim=True)
+    for output, values in ((maxima, maximum), (log_sums, log_sum), (losses, log_sum + loss)):
+        write(output, values.masked_fill(is_padding, 0))
+
+
+def _gradient(logits, labels, smoothing, padding_label, maxima, log_sums, grads):
+    x, is_target, is_padding = _problem(logits, labels, padding_label, maxima=maxima, log_sums=log_sums, grads=grads)
+    maximum, log_sum, grad = (read(tensor, len(x), 1) for tensor in (maxima, log_sums, grads))
+    excess = (x - maximum - log_sum).exp() - (1 - smoothing) * is_target.double() - smoothing / x.shape[1]
+    return (grad * excess).masked_fill(is_padding, 0)
+
+
+@stand_in
+def cross_entropy_backward(logits, *rest):
+    *problem, grad_logits = rest
+    check(logits.numel(), logits.dtype, grad_logits=grad_logits)
+    write(grad_logits, _gradient(logits, *problem))
+
+
+@stand_in(updates=["logits"])
+def cross_entropy_backward_in_place(logits, *problem):
+    require(len(logits) <= 1 or logits.stride(0) >= logits.shape[1], "rows that do not overlap")
+    write(logits, _gradient(logits, *problem))

@@ -57,6 +57,33 @@ struct Axpby : PassDefaults {
   }
 };
 
+// Wherever the master y does not round to the weight x, it becomes x. Usually nothing is written.
+struct Follow : PassDefaults {
+  static constexpr int kPacksPerThread = 4;
+
+  APEX_HD explicit Follow(ArgumentReader&) {}
+
+  APEX_HD static float rounded(float value, Format format) {
+    if (format == Format::kFloat32) return value;
+    return format == Format::kFloat16 ? widen(narrow<Float16>(value)) : widen(narrow<BFloat16>(value));
+  }
+
+  template <class Tile>
+  APEX_HD void operator()(Tile& tile) const {
+    const auto fetched_x = tile.fetch(0), fetched_y = tile.fetch(1);
+    const auto x = fetched_x.values();
+    auto y = fetched_y.values();
+    bool differs = false;
+    APEX_UNROLL
+    for (int lane = 0; lane < Tile::kLanes; ++lane) {
+      const bool is_stale = rounded(y[lane], tile.row.format[0]) != x[lane];
+      y[lane] = is_stale ? x[lane] : y[lane];
+      differs |= is_stale;
+    }
+    if (differs) tile.store(1, y);
+  }
+};
+
 // The norm of factor * x, for x in column 0 or 1. The factor comes first, so that scaled gradients do not overflow.
 template <class Kind>
 struct Measure : PassDefaults {

@@ -29,6 +29,7 @@ bool with_pass(int64_t number, Function&& function) {
     case 8: function(Named<Axpby>{}); return true;
     case 9: function(Named<Measure<L2Norm>>{}); return true;
     case 10: function(Named<Measure<MaxNorm>>{}); return true;
+    case 11: function(Named<Follow>{}); return true;
     default: return false;
   }  // clang-format on
 }

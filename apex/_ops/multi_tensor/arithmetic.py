@@ -31,6 +31,11 @@ def axpby(
     operands.run(_AXPBY, lambda _: (a, b, *judge), [2 if len(operands.columns) > 2 else 0], nonfinite=nonfinite)
 
 
+def follow(operands: Operands) -> None:
+    """Wherever the master y does not round to the weight x, it becomes x."""
+    operands.run(_FOLLOW, lambda _: (), [1])
+
+
 def norms(
     operands: Operands, factor: Scalar = 1.0, nonfinite: Tensor | None = None, column: int = 0, maximum: bool = False
 ) -> Tensor:
@@ -69,6 +74,13 @@ def _axpby(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
     return Outcome({2 if len(row) > 2 else 0: a * x + b * y}, judged=judged)
 
 
+def _follow(row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
+    weight, master = row
+    assert weight is not None
+    assert master is not None
+    return Outcome({1: master.where(master.to(weight.dtype) == weight, weight)})
+
+
 def _measure(maximum: bool, row: Row, index: int, scalars: Iterator[Scalar]) -> Outcome:
     column, factor = scalars
     x = widened(row[int(column)]) * factor
@@ -79,5 +91,6 @@ def _measure(maximum: bool, row: Row, index: int, scalars: Iterator[Scalar]) -> 
 _SCALE = Kernel(Pass.SCALE, functools.partial(_scale, False))
 _SCALE_WITH_NORM = Kernel(Pass.SCALE_WITH_NORM, functools.partial(_scale, True), norms=1)
 _AXPBY = Kernel(Pass.AXPBY, _axpby)
+_FOLLOW = Kernel(Pass.FOLLOW, _follow)
 _L2_NORM = Kernel(Pass.L2_NORM, functools.partial(_measure, False), norms=1)
 _MAX_NORM = Kernel(Pass.MAX_NORM, functools.partial(_measure, True), norms=1)

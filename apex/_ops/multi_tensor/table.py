@@ -50,6 +50,7 @@ class Pass(enum.IntEnum):
     AXPBY = 8
     L2_NORM = 9
     MAX_NORM = 10
+    FOLLOW = 11
 
 
 @functools.cache

@@ -248,3 +248,67 @@ addmm_relu = _private(
     lambda addmm_relu: addmm_relu(torch.tensor([-2.0, 2.0]), torch.ones(1, 1), torch.ones(1, 2)).tolist() == [[0, 3]],
     lambda bias, a, b: torch.addmm(bias, a, b).relu_(),
 )
+
+
+# Optimizers and GradScaler
+
+
+def _used_scaler(optimizer: Any) -> Any:
+    """A scaler by 4, with an overflow in the gradient of `optimizer`'s only parameter."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    (param,) = optimizer.param_groups[0]["params"]
+    param.grad = scaler.scale(torch.full_like(param, torch.inf))
+    return scaler
+
+
+def _small_optimizer() -> torch.optim.Optimizer:
+    return torch.optim.SGD([torch.ones(1, device="cpu")])
+
+
+def _records_overflow(check: Any) -> bool:
+    scaler = _used_scaler(optimizer := _small_optimizer())
+    check(scaler, optimizer)
+    record = scaler_records(scaler)[id(optimizer)]
+    return record["stage"].name == "READY" and sum(record["found_inf_per_device"].values()) == 1
+
+
+def _lists_hooks(_: Any) -> bool:
+    optimizer = _small_optimizer()
+    before = has_step_hooks(optimizer)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return has_step_hooks(optimizer) and (not before or any(_global_step_hooks))
+
+
+# The functions below call these on the instance, since subclasses override them.
+_private(
+    "torch.amp.GradScaler._check_scale_growth_tracker",
+    lambda scale_of: scale_of(_used_scaler(_small_optimizer()), "step")[0] == 4,
+)
+_private("torch.amp.GradScaler._check_inf_per_device", _records_overflow)
+_plain_skip = _private("torch.amp.GradScaler._maybe_opt_step", callable)
+_global_step_hooks = [
+    _private(f"torch.optim.optimizer._global_optimizer_{when}_hooks", _lists_hooks) for when in ("pre", "post")
+]
+#: As a subclass's ``__torch_function__``, it has torch's functions return plain tensors.
+no_torch_function = _private("torch._C._disabled_torch_function_impl", callable)
+
+
+def scale_of(scaler: Any) -> Tensor:
+    return scaler._check_scale_growth_tracker("step")[0]
+
+
+def check_for_overflow(scaler: Any, optimizer: Any) -> None:
+    scaler._check_inf_per_device(optimizer)
+
+
+def scaler_records(scaler: Any) -> dict[int, dict[str, Any]]:
+    """By each optimizer's `id`, its "stage" and its "found_inf_per_device"."""
+    return scaler._per_optimizer_states
+
+
+def skips_as_torch_does(kind: type) -> bool:
+    return getattr(kind, "_maybe_opt_step", None) is _plain_skip
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return any((optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_global_step_hooks))

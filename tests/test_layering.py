@@ -1,6 +1,7 @@
 """Imports and includes point one way, as docs/reference/architecture.md draws them."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ LAYERS = [
     {"_torch"},
     {"_native"},
     {"_ops", "_autocast_utils"},
+    {"_step"},
     {"optimizers", "normalization", "multi_tensor_apply"},
     {None},
     {"contrib", "_extensions", "__main__"},
@@ -48,11 +50,29 @@ def is_ours(module):
     return top in ("apex", "amp_C", "apex_C", "fast_layer_norm", "syncbn") or top.endswith(("_cuda", "_embedding"))
 
 
-def test_imports_point_down():
+def import_edges():
     edges = []
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
         edges += [(".".join(parts), target) for target in imports_of(path, ".".join(parts[:-1])) if is_ours(target)]
+    return edges
+
+
+def test_no_imports_go_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    edges = [(source.removesuffix(".__init__"), target) for source, target in import_edges()]
+    files = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in PACKAGE.rglob("*.py")}
+    modules = {name.removesuffix(".__init__") for name in files}
+    sorter = graphlib.TopologicalSorter()
+    for source, target in edges:
+        if (module := target if target in modules else target.rpartition(".")[0]) != source:
+            sorter.add(source, module)
+    order = list(sorter.static_order())  # raises a CycleError that lists the circle
+    assert order.index("apex._library") < order.index("apex._native")
+
+
+def test_imports_point_down():
+    edges = import_edges()
     assert ("apex._native", "apex._library") in edges
     upward = [
         (source, target)

@@ -1,20 +1,16 @@
 """What the latest `initialize` chose. Other libraries import these names and read these fields."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from apex.amp._properties import Properties
-    from apex.amp.scaler import LossScaler
-
 
 class AmpState:
     # These exist only after `initialize`, and clients test for that with hasattr.
-    opt_properties: "Properties"
-    loss_scalers: "list[LossScaler]"
+    opt_properties: Any
+    loss_scalers: list[Any]
     handle: Any
     min_loss_scale: float | None
     max_loss_scale: float

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex.optimizers._state import HALF_DTYPES
+from apex._step.state import HALF_DTYPES
 
 
 class _Switch:

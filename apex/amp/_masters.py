@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex._step.state import HALF_DTYPES
 from apex.amp import _gradients
-from apex.optimizers._state import HALF_DTYPES
 
 
 class MasterWeights:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from apex._step.state import HALF_DTYPES
 from apex.amp import _casts
-from apex.optimizers._state import HALF_DTYPES
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._step.request import Request
 from apex.amp import _casts, _deferral, _masters
 from apex.amp._stash import Stash, finish
 
@@ -97,15 +98,14 @@ def _foreign_step(
     return result
 
 
-def _fused_update(stash: Stash, original: Method, scaler: Any) -> None:
+def _fused_update(stash: Stash, original: Method, request: Request) -> None:
     """The innermost part of our own step: it comes after the closure, and after every hook that may read gradients."""
     skip = stash.take_skip()
-    if skip is not None and is_on_host(skip):
-        if skip:
-            return
-        skip = None
-    with stash.fused_step(skip):
-        original(scaler)
+    if skip is not None and not is_on_host(skip):
+        request = request._replace(skip=skip if request.skip is None else skip + request.skip)
+    elif skip:
+        return
+    stash.take_fused_step(original, request)
     stash.note_agreement()
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from apex._step.state import HALF_DTYPES
 from apex.amp._amp_state import warn_or_err
-from apex.optimizers._state import HALF_DTYPES
 
 
 @dataclasses.dataclass

@@ -1,19 +1,19 @@
 """An optimizer's `_amp_stash`: carries its gradients from a scaled backward pass to the step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.table import Scalar
+from apex._step.request import Request
+from apex._step.state import HALF_DTYPES
 from apex.amp import _deferral, _gradients, _overflow_log
 from apex.amp._amp_state import master_params
 from apex.amp._masters import MasterWeights
 from apex.amp.scaler import LossScaler
 from apex.optimizers._base import FusedOptimizer
-from apex.optimizers._state import HALF_DTYPES
 
 
 class Scaling(NamedTuple):
@@ -148,41 +148,21 @@ class Stash(MasterWeights):
         skip, self._skip = self._skip, None
         return skip
 
-    @contextmanager
-    def fused_step(self, skip: Tensor | None) -> Iterator[None]:
-        """Tells our own optimizer what to divide by, whether to skip, and where the 16-bit weights are."""
+    def take_fused_step(self, step: Callable[[Request], None], request: Request) -> None:
+        """Tells our own optimizer what to divide by, and where the gradients and the 16-bit weights are."""
         deferral, self._deferral = self._deferral, None
-        settings: dict[str, Any] = {"_model_params": self._model_of}
-        if skip is not None:
-            settings["found_inf"] = skip
-        if deferral is not None and deferral.is_intact():
-            settings |= {"grad_scale": deferral.scale, "_stores_unscaled_grads": False}
-            gradients = deferral.handed_over()
-        else:
+        models = self._model_of
+        request = request._replace(outputs=models)
+        if deferral is None or not deferral.is_intact():
             _deferral.settle_all()
-            gradients = self._hiding_model_grads()
-        attributes = vars(self.optimizer)
-        shadowed = {name: attributes[name] for name in settings if name in attributes}
-        attributes.update(settings)
-        try:
-            with gradients:
-                yield
-        finally:
-            for name in settings:
-                del attributes[name]
-            attributes.update(shadowed)
+            step(request)
+            return
+        scale = deferral.scale if request.scale is None else deferral.scale * request.scale
+        with deferral.handed_over():
+            step(request._replace(scale=scale, stores_gradients=False, gradients_of=self._model_gradients))
 
-    @contextmanager
-    def _hiding_model_grads(self) -> Iterator[None]:
-        """The step would take the model's gradient, scaled or stale, for a master that has none."""
-        hidden = [(model, model.grad) for master, model in self._model_of.items() if master.grad is None]
-        for model, _ in hidden:
-            model.grad = None
-        try:
-            yield
-        finally:
-            for model, grad in hidden:
-                model.grad = grad
+    def _model_gradients(self, params: list[Tensor]) -> list[Tensor | None]:
+        return [self._model_of.get(param, param).grad for param in params]
 
     def drop_master_grads(self) -> None:
         for master in self._model_of:

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from apex._step.state import HALF_DTYPES
 from apex.amp import _casts, _deferral, _models, _optimizers, _overflow_log
 from apex.amp._amp_state import _amp_state, maybe_print, warn_or_err
 from apex.amp._properties import Properties, check_dtype, positive, properties_of
 from apex.amp.handle import AmpHandle, NoOpHandle
 from apex.amp.scaler import LossScaler
-from apex.optimizers._state import HALF_DTYPES
 
 
 def initialize(

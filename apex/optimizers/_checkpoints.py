@@ -1,34 +1,51 @@
 """Saving, loading and copying, the same for every fused optimizer."""
 
-from collections.abc import Mapping
+import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.optimizers import _groups, _state
-from apex.optimizers._groups import Group
-from apex.optimizers._state import MASTER, REMAINDER, State
+from apex._step import checkpoints, count, groups
+from apex._step.groups import Group
+from apex._step.masters import Watch
+from apex._step.precision import Precision
+from apex._step.state import MASTER, State
 
 
-class CheckpointedOptimizer(Optimizer):
+class CheckpointedOptimizer(Precision, Optimizer):
     """Writes upstream's checkpoint form, and reads it or torch's without narrowing any state unasked."""
 
-    #: Per-element state, and whether each is kept in fp32 even beside a plain 16-bit parameter.
-    _moment_widths: ClassVar[Mapping[str, bool]]
     #: What pickling keeps besides groups and state, of those that are set.
     _pickled_attributes: ClassVar[tuple[str, ...]] = (
         *("capturable", "master_weights", "bf16_mode", "max_grad_norm", "grad_scale"),
         *("_set_grad_none", "_supports_scaling"),
     )
     _has_count: ClassVar[bool] = True
+    #: A setting by which to know the class of torch.optim that has the same rule.
+    _torchs_setting: ClassVar[str | None] = None
 
     capturable: bool
-    master_weights: bool
-    bf16_mode: str
-    #: bf16 in a class that offers narrow moments and was asked for them.
-    moment_dtype = torch.float32
+
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
+    def refresh_masters(self) -> None:
+        """Brings the model's weights into their masters, after a change that torch does not record.
+
+        An in-place operation on `param.data` is one, and so is a collective such as `broadcast`.
+        """
+        self._watch.forget()
+        self._follow_weights()
+
+    def _follow_weights(self) -> None:
+        if self.master_weights:
+            self._watch.follow([p for group in self.param_groups for p in group["params"]], self._existing_master)
+
+    def _existing_master(self, param: Tensor) -> Tensor | None:
+        return self.state.get(param, {}).get(MASTER)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name in self._pickled_attributes}
@@ -48,30 +65,12 @@ class CheckpointedOptimizer(Optimizer):
         with before, after:
             super().load_state_dict(state_dict)
 
-    def _rounds_by_chance(self) -> bool:
-        return self.bf16_mode == "stochastic" or self.moment_dtype == torch.bfloat16
-
     def _counts_steps(self) -> bool:
         """Stochastic rounding needs a count even where the rule does not."""
-        return self._has_count or self._rounds_by_chance()
-
-    def _has_master(self, param: Tensor) -> bool:
-        return self.master_weights and param.dtype in _state.HALF_DTYPES
-
-    def _has_remainder(self, param: Tensor) -> bool:
-        return self.bf16_mode == "remainder" and param.dtype == torch.bfloat16
-
-    def _has_narrow_moments(self, param: Tensor) -> bool:
-        return self.moment_dtype == torch.bfloat16 and param.dtype != torch.float64
-
-    def _dtype_of_moment(self, key: str, param: Tensor) -> torch.dtype:
-        if self._has_narrow_moments(param):
-            return self.moment_dtype
-        precise = self._has_master(param) or (self.bf16_mode != "nearest" and param.dtype == torch.bfloat16)
-        return _state.wide_dtype(param) if self._moment_widths[key] or precise else param.dtype
+        return self._has_count or self._rounds_stochastically()
 
     def _check_settings(self, owner: str, group: Group, at_step: bool = False) -> None:
-        _groups.check_settings(owner, group, self.defaults, at_step)
+        groups.check_settings(owner, group, self.defaults, at_step)
 
     def _export_group(self, group: Group, params: list[Tensor], states: list[State]) -> None:
         """Turns copies of a live group and of its parameters' state into the saved form, in place."""
@@ -82,7 +81,9 @@ class CheckpointedOptimizer(Optimizer):
     def _export_checkpoint(self, saved: dict[str, Any]) -> None:
         for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
             if "step" in group and self._counts_steps() and not self.capturable:
-                group["step"] = int(group["step"])
+                group["step"] = count.number_of(group["step"])
+            elif type(group.get("step")) is count.DeviceCount:
+                group["step"] = group["step"].clone()
             states = [dict(saved["state"].get(index, {})) for index in group["params"]]
             self._export_group(group, live["params"], states)
             for index, state in zip(group["params"], states, strict=True):
@@ -92,65 +93,72 @@ class CheckpointedOptimizer(Optimizer):
                     saved["state"][index] = state
 
     def _import_checkpoint(self, saved: dict[str, Any], held: dict[Any, Any]) -> dict[str, Any]:
-        sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], self.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"{type(self).__name__}: the checkpoint's parameter groups have sizes {sizes[0]}, and this optimizer's"
-                f" {sizes[1]}; build it with the same groups"
-            )
-        others, groups = dict(saved["state"]), []
-        for number, (group, live) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
-            missing = {key: value for key, value in self.defaults.items() if key != "differentiable"}
-            if "rounding_seed" in live:  # each group has its own
-                missing["rounding_seed"] = live["rounding_seed"]
-            group = missing | dict(group)
-            states = [dict(others.pop(index, {})) for index in group["params"]]
-            self._import_settings(f"{type(self).__name__}, group {number} of the checkpoint", group, live, states)
-            self._import_group(group, live["params"], states)
-            for param, state in zip(live["params"], states, strict=True):
+        """Checks all of it before placing any, which may take the device's memory."""
+        name, live_groups = type(self).__name__, self.param_groups
+        pairs = zip(checkpoints.checked_groups(name, saved, live_groups), live_groups, strict=True)
+        imported = [self._checked_group(number, *pair, saved["state"]) for number, pair in enumerate(pairs)]
+        others = dict(saved["state"])
+        for (group, states), live in zip(imported, live_groups, strict=True):
+            for index, param, state in zip(group["params"], live["params"], states, strict=True):
+                others.pop(index, None)
                 if state := self._placed_state(param, state):
                     held[param] = state
-            groups.append(group)
-        return {**saved, "state": others, "param_groups": groups}
+        return {**saved, "state": others, "param_groups": [group for group, _ in imported]}
+
+    def _checked_group(self, number: int, saved: Group, live: Group, state: Any) -> tuple[Group, list[State]]:
+        """Copies of a saved group and of its parameters' state, in the live form."""
+        name = type(self).__name__
+        owner = f"{name}, group {number} of the checkpoint"
+        checkpoints.check_rule(owner, saved, live, self.defaults, self._torchs_setting)
+        missing = {key: value for key, value in self.defaults.items() if key != "differentiable"}
+        if "rounding_seed" in live:  # each group has its own
+            missing["rounding_seed"] = live["rounding_seed"]
+        group = missing | dict(saved)
+        states = [dict(state.get(index, {})) for index in group["params"]]
+        is_counted = "step" in saved or any("step" in each for each in states)
+        for position, each in enumerate(states):
+            if "step" in each:
+                checkpoints.checked_count(
+                    name, each["step"], f"the step of {checkpoints.name_of(live, number, position)}"
+                )
+        self._import_settings(owner, group, live, states)
+        self._import_group(group, live["params"], states)
+        for check, param, each in zip(checkpoints.checks_of(name, live, number), live["params"], states, strict=True):
+            self._check_state(check, group, param, each)
+        if group.get("bias_correction") and not is_counted:
+            checkpoints.check_counted(name, live, number, states)
+        return group, states
 
     def _import_settings(self, owner: str, group: Group, live: Group, states: list[State]) -> None:
-        for option in ("amsgrad", "maximize"):
+        for option in ("amsgrad", "maximize", "lr_decay"):
             if group.get(option):
-                raise ValueError(f"{owner}: {option}=True is not supported; resume with torch.optim's optimizer")
+                raise ValueError(f"{owner}: {option}={group[option]} is not supported; resume with torch.optim's class")
+        if isinstance(group["lr"], Tensor):  # on the host it can be checked
+            group["lr"] = group["lr"].cpu()
         self._check_settings(owner, group, at_step=True)
+        if group["lr"] < -1e-6:  # more than a schedule's rounding error
+            raise ValueError(f"{owner}: lr is {group['lr']!r}; give a finite number that is not negative")
         if self._counts_steps():
             # torch.optim counts per parameter.
             if "step" not in group and (counts := [int(state.pop("step")) for state in states if "step" in state]):
                 group["step"] = max(counts)
             if "step" in group:
-                group["step"] = int(group["step"])
+                group["step"] = checkpoints.checked_count(owner, group["step"], "step")
+        if not isinstance(seed := group.get("rounding_seed", 0), int):
+            raise ValueError(f"{owner}: rounding_seed is {seed!r}; give an integer")
         if isinstance(rate := live["lr"], Tensor):
             group["lr"] = torch.full_like(rate, float(group["lr"]))
         else:
             group["lr"] = float(group["lr"]) if isinstance(group["lr"], Tensor) else group["lr"]
 
-    def _placed_state(self, param: Tensor, state: State) -> State:
-        # Precision that this optimizer would not maintain is dropped, lest it go stale and be saved again.
-        unused = {MASTER: not self._has_master(param), REMAINDER: not self._has_remainder(param)}
-        result = {}
-        for key, value in state.items():
-            if unused.get(key) or (value is None and key in self._moment_widths):
-                continue
-            if isinstance(value, Tensor):
-                dtype = self._dtype_of_moment(key, param) if key in self._moment_widths else None
-                if dtype is not None and self._has_narrow_moments(param):
-                    value = value.to(dtype)
-                value = _state.placed(value, param, dtype)
-            result[key] = value
-        return result
-
     def _install_state(self, held: dict[Any, Any]) -> None:
         self.state.update(held)
+        self._watch.forget()  # where a loaded master does not round to its weight, the weight prevails
         for group in self.param_groups:
             self._place_settings(group)
 
     def _place_settings(self, group: Group) -> None:
         if self.capturable:
-            _groups.keep_rate_on_device(group)
+            groups.keep_rate_on_device(group)
             if "step" in group and self._counts_steps():
-                _groups.keep_count_on_device(group)
+                count.keep_on_device(group)

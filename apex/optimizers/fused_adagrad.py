@@ -6,7 +6,9 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import rules, update_functions
 from apex._ops.multi_tensor.update import Step, update
-from apex.optimizers._base import Bf16Mode, FusedOptimizer, Job, Params
+from apex._step.groups import Params
+from apex._step.precision import Bf16Mode
+from apex.optimizers._base import FusedOptimizer, Job
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -19,6 +21,7 @@ class FusedAdagrad(FusedOptimizer):
     _moment_widths = MappingProxyType({"sum": True})
     _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adagrad_w_mode")
     _has_count = False
+    _torchs_setting = "lr_decay"
 
     multi_tensor_adagrad = staticmethod(update_functions.multi_tensor_adagrad)
 

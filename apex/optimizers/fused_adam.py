@@ -9,9 +9,11 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import rules, update_functions
 from apex._ops.multi_tensor.update import Step, update
-from apex.optimizers._base import Bf16Mode, FusedOptimizer, Job, Params, refuse_amsgrad
-from apex.optimizers._groups import Group
-from apex.optimizers._state import State
+from apex._step.groups import Group, Params
+from apex._step.precision import Bf16Mode
+from apex._step.state import State
+from apex.optimizers._base import FusedOptimizer, Job
+from apex.optimizers._upstream import refuse_amsgrad
 
 
 class FusedAdam(FusedOptimizer):
@@ -23,13 +25,14 @@ class FusedAdam(FusedOptimizer):
         capturable: keeps the learning rate and the step count on the device, for CUDA graphs.
         master_weights: updates an fp32 copy of each 16-bit parameter.
         max_grad_norm: clips the joint norm of all gradients inside the step, and skips it if that is not finite.
-        bf16_mode: "remainder" keeps 16 more bits of each bf16 parameter; "stochastic" rounds it by chance.
+        bf16_mode: "remainder" keeps 16 more bits of each bf16 parameter; "stochastic" rounds it stochastically.
         seed: for stochastic rounding.
-        moment_dtype: torch.bfloat16 halves the state. The moments are then rounded by chance, so they still decay.
+        moment_dtype: torch.bfloat16 halves the state. The moments are rounded stochastically, so they still decay.
     """
 
     _moment_widths = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
     _pickled_attributes = (*FusedOptimizer._pickled_attributes, "adam_w_mode", "moment_dtype")
+    _torchs_setting = "amsgrad"
 
     multi_tensor_adam = staticmethod(update_functions.multi_tensor_adam)
     multi_tensor_adam_capturable = staticmethod(update_functions.multi_tensor_adam_capturable)

@@ -3,8 +3,10 @@
 from torch import Tensor
 
 from apex._ops.multi_tensor import update_functions
-from apex.optimizers._base import Bf16Mode, Params, refuse_amsgrad
+from apex._step.groups import Params
+from apex._step.precision import Bf16Mode
 from apex.optimizers._lamb import Lamb
+from apex.optimizers._upstream import refuse_amsgrad
 
 
 class FusedLAMB(Lamb):

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor import update_functions
-from apex.optimizers._base import Bf16Mode, Params, refuse_amsgrad
-from apex.optimizers._groups import Group
+from apex._step.groups import Group, Params
+from apex._step.precision import Bf16Mode
+from apex._step.state import HALF_DTYPES
 from apex.optimizers._lamb import Lamb
-from apex.optimizers._state import HALF_DTYPES
+from apex.optimizers._upstream import refuse_amsgrad
 
 
 class FusedMixedPrecisionLamb(Lamb):

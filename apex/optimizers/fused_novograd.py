@@ -1,5 +1,6 @@
 """NovoGrad."""
 
+from collections.abc import Callable
 from types import MappingProxyType
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic, rules, update_functions
 from apex._ops.multi_tensor.update import Step, update
-from apex.optimizers import _state
-from apex.optimizers._base import Bf16Mode, FusedOptimizer, Job, Params, refuse_amsgrad
-from apex.optimizers._groups import Group
-from apex.optimizers._state import HALF_DTYPES, State
+from apex._step.groups import Group, Params
+from apex._step.precision import Bf16Mode
+from apex._step.state import HALF_DTYPES, State, pooled
+from apex.optimizers._base import FusedOptimizer, Job
+from apex.optimizers._upstream import refuse_amsgrad
 
 _NORM = "exp_avg_sq"
 # A running norm that is still to take the first gradient's: only the device knows whether a step was skipped.
@@ -75,7 +77,7 @@ class FusedNovoGrad(FusedOptimizer):
         for state in job.states:
             if _NORM not in state:
                 state[_NORM] = current.new_full((), 0.0 if group["init_zero"] else _UNSET)
-        running = _state.pooled("FusedNovoGrad", job.states, _NORM, operands.device)
+        running = pooled("FusedNovoGrad", job.states, _NORM, operands.device)
         betas = group["betas"]
         blended = rules.blend_norms(
             running.where(running != _UNSET, current), current, float(betas[1]), group["norm_type"]
@@ -93,6 +95,11 @@ class FusedNovoGrad(FusedOptimizer):
         running.copy_(
             blended.where(step.skip.to(running.device) == 0, running) if isinstance(step.skip, Tensor) else blended
         )
+
+    def _check_state(self, check: Callable[..., None], group: Group, param: Tensor, state: State) -> None:
+        super()._check_state(check, group, param, state)
+        if state.get("exp_avg") is not None:
+            check(_NORM, state.get(_NORM), (), at_least=0.0)
 
     def _export_group(self, group: Group, params: list[Tensor], states: list[State]) -> None:
         """Also writes upstream's form: one vector for the 16-bit parameters' norms and one for the others'."""

@@ -1,6 +1,6 @@
 """Stochastic gradient descent with momentum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch.optim.optimizer import required
 from apex._ops.multi_tensor import rules, update_functions
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
-from apex.optimizers import _state
-from apex.optimizers._base import Bf16Mode, FusedOptimizer, Job, Params
-from apex.optimizers._groups import Group
-from apex.optimizers._state import State
+from apex._step.groups import Group, Params
+from apex._step.precision import Bf16Mode
+from apex._step.request import Request
+from apex._step.state import State, pooled
+from apex.optimizers._base import FusedOptimizer, Job
 
 _BUFFER = "momentum_buffer"
 # A buffer's first gradient is not damped. Only the device knows whether a step was skipped, so this flag is there.
@@ -36,6 +37,7 @@ class FusedSGD(FusedOptimizer):
         *("wd_after_momentum", "materialize_master_grads", "most_recent_scale", "scale_set_by_backward"),
     )
     _has_count = False
+    _torchs_setting = "dampening"
     _set_grad_none_default = False
 
     multi_tensor_sgd = staticmethod(update_functions.multi_tensor_sgd)
@@ -71,6 +73,19 @@ class FusedSGD(FusedOptimizer):
         }
         super().__init__(params, defaults, set_grad_none, max_grad_norm, capturable, master_weights, bf16_mode, seed)
 
+    def get_momentums(self, params: Iterable[Tensor]) -> tuple[list[Tensor], bool]:
+        """The momentum buffers of `params`, made if need be, and whether the last one's is new."""
+        group_of = {param: group for group in self.param_groups for param in group["params"]}
+        buffers, is_new = [], True
+        for param in params:
+            state = self.state[param]
+            if is_new := state.get(_BUFFER) is None:
+                self._create_state({**group_of.get(param, self.defaults), "momentum": 1}, param, state)
+                if not self._has_fused_step:  # a step of its own would never clear the flag
+                    state.pop(_IS_NEW, None)
+            buffers.append(state[_BUFFER])
+        return buffers, is_new
+
     def _check_settings(self, owner: str, group: Group, at_step: bool = False) -> None:
         if isinstance(group["lr"], type(required)):
             raise ValueError(f"{owner}: a parameter group has no lr; give one in the group or to the constructor")
@@ -93,8 +108,8 @@ class FusedSGD(FusedOptimizer):
     def _gradient_factor(self) -> float:
         return 1 / self.most_recent_scale
 
-    def _fused_step(self, scaler: Any) -> None:
-        super()._fused_step(scaler)
+    def _fused_step(self, request: Request) -> None:
+        super()._fused_step(request)
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
 
     def _apply_rule(self, job: Job, step: Step) -> None:
@@ -104,7 +119,7 @@ class FusedSGD(FusedOptimizer):
             for state in states:
                 if _IS_NEW not in state:
                     state[_IS_NEW] = torch.zeros((), device=device)
-            is_new = _state.pooled("FusedSGD", states, _IS_NEW, device)
+            is_new = pooled("FusedSGD", states, _IS_NEW, device)
         decays = rules.decay(group["weight_decay"], self.wd_after_momentum)
         rule = rules.Sgd(*decays, group["momentum"], 1 - group["dampening"], bool(group["nesterov"]), is_new)
         update(job.operands, rule, step)

@@ -189,10 +189,10 @@ def test_only_torchs_own_scaler_hands_over_the_scale(device):
 
     param = torch.ones(1, device=device, requires_grad=True)
     optimizer = FusedAdam([param])
-    for scaler, count in [(Vetoing(device.type), type(None)), (torch.amp.GradScaler(device.type), torch.Tensor)]:
+    for scaler, count in [(Vetoing(device.type), None), (torch.amp.GradScaler(device.type), 1)]:
         scaler.scale(param.sum()).backward()
         scaler.step(optimizer)
-        assert type(optimizer.param_groups[0].get("step")) is count
+        assert optimizer.param_groups[0].get("step") == count
     assert not optimizer._step_supports_amp_scaling  # what a trainer asks before it clips
     assert FusedAdam([param], capturable=True)._step_supports_amp_scaling
 

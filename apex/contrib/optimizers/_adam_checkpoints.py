@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._step import groups as _groups
+from apex._step.groups import Group
 from apex.contrib.optimizers._shard import KEYS, MOMENTS, Shard
-from apex.optimizers import _groups
-from apex.optimizers._groups import Group
 
 FORMAT = 2
 

@@ -1,12 +1,13 @@
 """The older `step`, which is handed gradients, a loss scale and tensors that receive the new weights."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex._ops.multi_tensor.table import Scalar
+from apex._step import scaler
 from apex.optimizers._base import FusedOptimizer
 
 #: A list per parameter group, or with one group a flat list or generator.
@@ -14,9 +15,6 @@ PerParameter = Iterable[Any] | None
 
 
 class HandedStep(FusedOptimizer):
-    _handed_grads: Mapping[Tensor, Tensor | None] | None = None
-    _handed_scale: Scalar = 1.0
-
     def _step_with(
         self, closure: Callable[[], Any] | None, grads: PerParameter, outputs: PerParameter, scale: Scalar
     ) -> Any:
@@ -25,26 +23,15 @@ class HandedStep(FusedOptimizer):
             raise ValueError(f"{name}: scale is {scale!r}; give a positive number, or a tensor of one element")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        handed = {
-            "_handed_scale": scale,
-            "_handed_grads": None if grads is None else self._by_parameter("grads", grads),
-            "_model_params": {} if outputs is None else self._by_parameter("output_params", outputs),
-        }
-        vars(self).update(handed)
-        try:
-            self._fused_step(None)
-        finally:
-            for key in handed:
-                del vars(self)[key]
+        request = scaler.request_of(self, None)
+        if grads is not None:
+            handed = self._by_parameter("grads", grads)
+            request = request._replace(gradients_of=lambda params: list(map(handed.get, params)))
+        if outputs is not None:
+            request = request._replace(outputs=self._by_parameter("output_params", outputs))
+        total = scale if request.scale is None else scale * request.scale
+        self._fused_step(request._replace(scale=total, stores_gradients=request.scale is not None))
         return loss
-
-    def _gradients_of(self, params: list[Tensor]) -> list[Tensor | None]:
-        if self._handed_grads is None:
-            return [param.grad for param in params]
-        return [self._handed_grads.get(param) for param in params]
-
-    def _gradient_factor(self) -> Any:
-        return super()._gradient_factor() / self._handed_scale
 
     def _by_parameter(self, argument: str, given: Iterable[Any]) -> dict[Tensor, Tensor]:
         lists = list(given)

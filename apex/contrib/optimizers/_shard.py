@@ -9,10 +9,10 @@ from torch import Tensor
 from apex._ops.multi_tensor import rounding
 from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
+from apex._step.state import HALF_DTYPES, REMAINDER, check_not_capturing
 from apex.contrib.optimizers._buckets import Batch, Dtypes, Selection, copy, norms
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import wait
-from apex.optimizers._state import HALF_DTYPES, REMAINDER, check_not_capturing
 
 MASTER, MOMENTS = "param", ("exp_avg", "exp_avg_sq")
 KEYS = (MASTER, *MOMENTS)

@@ -1,7 +1,6 @@
 """What the sharded optimizers share: buckets, the gradients' way into them, and the step over the shards."""
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -13,16 +12,15 @@ from torch.optim import Optimizer
 from apex._ops import collectives
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar, owns_memory
+from apex._step import groups as _groups
+from apex._step.groups import Group, Params
+from apex._step.scaler import Scaler, listen
 from apex.contrib.optimizers import _buckets
 from apex.contrib.optimizers._buckets import FLOATS, Batch, Bucket, Dtypes, Member, Selection
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import Ranks
 from apex.contrib.optimizers._reducer import Reducer, on_gradient
-from apex.contrib.optimizers._scaler import Scaler
 from apex.contrib.optimizers._shard import Shard, Storage
-from apex.optimizers import _groups
-from apex.optimizers._base import Params
-from apex.optimizers._groups import Group
 
 Trained = list[tuple[Shard, Selection]]
 
@@ -56,6 +54,7 @@ class ShardedOptimizer(Optimizer):
         self._shards: list[Shard] = []
         self._asking_scaler: Scaler | None = None
         super().__init__(params, defaults)
+        listen()
         if not self._members:
             raise ValueError(f"{ranks.owner}: every parameter group is empty; give it at least one parameter")
 
@@ -69,7 +68,7 @@ class ShardedOptimizer(Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """A GradScaler is always told yes: left to itself it would skip on some ranks only."""
-        self._asking_scaler = Scaler.among_callers(sys._getframe(1))
+        self._asking_scaler = Scaler.stepping(self)
         return self._claims_amp_scaling or self._asking_scaler is not None
 
     @_step_supports_amp_scaling.setter

@@ -14,14 +14,16 @@ from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
+from apex._step import groups as _groups
+from apex._step import state as _state
+from apex._step.groups import Params
+from apex._step.scaler import Scaler
 from apex.contrib.optimizers import _adam_checkpoints
 from apex.contrib.optimizers._buckets import Batch, Bucket, Dtypes, Piece
 from apex.contrib.optimizers._ranks import Ranks
-from apex.contrib.optimizers._scaler import Scaler
 from apex.contrib.optimizers._shard import Shard, Storage
 from apex.contrib.optimizers._sharded import ShardedOptimizer
-from apex.optimizers import _groups, _state
-from apex.optimizers._base import Params, refuse_amsgrad
+from apex.optimizers._upstream import refuse_amsgrad
 
 _NAME = "DistributedFusedAdam"
 

@@ -12,14 +12,14 @@ from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, rehearse, update
+from apex._step import groups as _groups
+from apex._step.groups import Params
+from apex._step.scaler import Scaler
 from apex.contrib.optimizers import _buckets
 from apex.contrib.optimizers._buckets import Batch, Dtypes
 from apex.contrib.optimizers._ranks import Ranks
-from apex.contrib.optimizers._scaler import Scaler
 from apex.contrib.optimizers._shard import KEYS, MASTER, MOMENTS, Storage
 from apex.contrib.optimizers._sharded import ShardedOptimizer, Trained
-from apex.optimizers import _groups
-from apex.optimizers._base import Params
 
 _NAME = "DistributedFusedLAMB"
 _SAVED_KEYS = dict(zip(("fp32_p", "fp32_m", "fp32_v"), KEYS, strict=True))

@@ -11,9 +11,12 @@ from torch import Tensor
 from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
+from apex._step.checkpoints import check_keys, checked_count
+from apex._step.groups import Group, Params
+from apex._step.state import State, is_capturing
 from apex.contrib.optimizers._legacy import HandedStep, PerParameter
-from apex.optimizers._base import Job, Params, refuse_amsgrad
-from apex.optimizers._groups import Group
+from apex.optimizers._base import Job
+from apex.optimizers._upstream import refuse_amsgrad
 
 
 class FusedAdam(HandedStep):
@@ -28,6 +31,7 @@ class FusedAdam(HandedStep):
     _moment_widths = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
     _pickled_attributes = (*HandedStep._pickled_attributes, "eps_mode")
     _has_count = False  # not in the group
+    _torchs_setting = "amsgrad"
     _handed_norms: Mapping[int, Scalar | None] = MappingProxyType({})
 
     def __init__(
@@ -73,8 +77,20 @@ class FusedAdam(HandedStep):
         if not (group["max_grad_norm"] or 0) >= 0:
             raise ValueError(f"{owner}: max_grad_norm is {group['max_grad_norm']!r}; give a positive number, or 0")
 
+    def _import_group(self, group: Group, params: list[Tensor], states: list[State]) -> None:
+        for position, state in enumerate(states):
+            if "step" in group and "exp_avg" in state:  # the newer class counts in the group
+                state.setdefault("step", checked_count("FusedAdam", group["step"]))
+            elif "exp_avg" in state and any("step" in other for other in states):
+                check_keys("FusedAdam", state, ["step"], f"the checkpoint's state of parameter {position}")
+
     def _apply_rule(self, job: Job, step: Step) -> None:
         group = job.group
+        if is_capturing(job.params[0]):
+            raise RuntimeError(
+                "FusedAdam: this older class counts steps on the host, so a CUDA graph would replay one count for ever;"
+                " use apex.optimizers.FusedAdam"
+            )
         if limit := group["max_grad_norm"]:
             norm = self._handed_norms.get(id(group))
             if norm is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from apex.optimizers._state import MASTER
+from apex._step.state import MASTER
 
 
 class Shadows:

@@ -1,12 +1,14 @@
 """Per-parameter state: its names, dtypes and layout."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import shards
+from apex._ops.multi_tensor import layout, shards
+from apex._ops.multi_tensor.table import owns_memory
 
 State = dict[str, Any]
 
@@ -29,6 +31,17 @@ def check_not_capturing(owner: str, param: Tensor) -> None:
             f"{owner}: state made during CUDA graph capture would be reset by every replay;"
             " take one step before capturing"
         )
+
+
+def overlapping(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+    """Two dense tensors that share an element, if there are any."""
+    plain = (tensor for tensor in tensors if owns_memory(type(tensor)) and tensor.layout == torch.strided)
+    # One without memory of its own has an address near zero, as all of its kind do.
+    dense = (tensor for tensor in plain if tensor.untyped_storage().data_ptr() and layout.is_dense(tensor))
+    for first, second in itertools.pairwise(sorted(filter(Tensor.numel, dense), key=Tensor.data_ptr)):
+        if first.device == second.device and second.data_ptr() < first.data_ptr() + first.nbytes:
+            return first, second
+    return None
 
 
 def placed(saved: Tensor, param: Tensor, least_dtype: torch.dtype | None = None) -> Tensor:

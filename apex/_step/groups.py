@@ -1,6 +1,7 @@
-"""A parameter group's settings: their checks, and the step count and learning rate that may live on a device."""
+"""A parameter group's settings: their checks, and the learning rate that may live on a device."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import rules
 from apex._ops.multi_tensor.table import Scalar
+from apex._step.state import overlapping
 
 Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 _NUMBERS = ("lr", "eps", "weight_decay", "momentum", "dampening")
 
@@ -58,16 +61,25 @@ def keep_rate_on_device(group: Group) -> None:
     group["lr"] = on_device(group["lr"], (), torch.float32, device_of(group))
 
 
-def keep_count_on_device(group: Group) -> None:
-    group["step"] = on_device(group.get("step", 0), (1,), torch.int32, device_of(group))
+class Distinct:
+    """Two rows of one launch must not write the same memory. Each list of parameters is examined once."""
 
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._sound: dict[int, list[int]] = {}
 
-def advance_count(group: Group, runs: Tensor | None) -> None:
-    """Counts a step. `runs` says on the device whether it will take place; None means that it will."""
-    if runs is None and not isinstance(group.get("step"), Tensor):
-        group["step"] = group.get("step", 0) + 1
-        return
-    if group["params"] or runs is not None:
-        device = runs.device if runs is not None and not group["params"] else device_of(group)
-        group["step"] = on_device(group.get("step", 0), (1,), torch.int32, device)
-    group["step"].add_(1 if runs is None else runs.to(group["step"].device))
+    def params_of(self, number: int, group: Group) -> list[Tensor]:
+        """The group's parameters, with one that is listed twice taken once."""
+        ids = list(map(id, params := group["params"]))
+        if ids == self._sound.get(number):
+            return params
+        distinct = list(dict.fromkeys(params))
+        if pair := overlapping([param for param in distinct if param.requires_grad or param.grad is not None]):
+            first, second = sorted(ids.index(id(param)) for param in pair)
+            raise RuntimeError(
+                f"{self._owner}: parameters {first} and {second} of group {number} share memory, so their updates"
+                " would race; tie them as one Parameter, or put them in different groups"
+            )
+        if len(distinct) == len(ids):
+            self._sound[number] = ids
+        return distinct

@@ -1,0 +1,1 @@
+"""What the fused optimizers, amp and the sharded optimizers share of a step."""

@@ -1,0 +1,136 @@
+"""How an optimizer holds weights and state: the one place that knows the formats.
+
+A rule sees plain columns. A new format, such as one with a scale per block, says here what it creates, what a
+checkpoint of it must hold, and which columns the engine gets.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from operator import is_, itemgetter
+from typing import ClassVar, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from apex._step import checkpoints
+from apex._step.groups import Group
+from apex._step.state import HALF_DTYPES, MASTER, REMAINDER, State, check_not_capturing, placed, wide_dtype
+
+Bf16Mode = Literal["nearest", "remainder", "stochastic"]
+
+
+def check_options(owner: str, master_weights: bool, bf16_mode: str) -> None:
+    if bf16_mode not in get_args(Bf16Mode):
+        raise ValueError(f"{owner}: bf16_mode is {bf16_mode!r}; choose one of {get_args(Bf16Mode)}")
+    if master_weights and bf16_mode != "nearest":
+        raise ValueError(f"{owner}: bf16_mode={bf16_mode!r} replaces master weights; leave out master_weights=True")
+
+
+class Precision:
+    """A mixin, because its options are attributes of the optimizer that programs read and pickles hold."""
+
+    #: Per-element state, and whether each is kept in fp32 even beside a plain 16-bit parameter.
+    _moment_widths: ClassVar[Mapping[str, bool]]
+
+    master_weights: bool
+    bf16_mode: str
+    #: bf16 in a class that offers narrow moments and was asked for them.
+    moment_dtype = torch.float32
+
+    def _moment_keys(self, group: Group) -> Sequence[str]:
+        return list(self._moment_widths)
+
+    def _rounds_stochastically(self) -> bool:
+        return self.bf16_mode == "stochastic" or self.moment_dtype == torch.bfloat16
+
+    def _has_master(self, param: Tensor) -> bool:
+        return self.master_weights and param.dtype in HALF_DTYPES
+
+    def _has_remainder(self, param: Tensor) -> bool:
+        return self.bf16_mode == "remainder" and param.dtype == torch.bfloat16
+
+    def _has_narrow_moments(self, param: Tensor) -> bool:
+        return self.moment_dtype == torch.bfloat16 and param.dtype != torch.float64
+
+    def _dtype_of_moment(self, key: str, param: Tensor) -> torch.dtype:
+        if self._has_narrow_moments(param):
+            return self.moment_dtype
+        precise = self._has_master(param) or (self.bf16_mode != "nearest" and param.dtype == torch.bfloat16)
+        return wide_dtype(param) if self._moment_widths[key] or precise else param.dtype
+
+    def _create_state(self, group: Group, param: Tensor, state: State) -> None:
+        for key in self._moment_keys(group):
+            if state.get(key) is None:
+                check_not_capturing(type(self).__name__, param)
+                state[key] = torch.zeros_like(param, dtype=self._dtype_of_moment(key, param))
+
+    def _moment_columns(self, group: Group, params: list[Tensor], states: list[State]) -> list[list[Tensor]]:
+        keys = self._moment_keys(group)
+        try:
+            columns = [list(map(itemgetter(key), states)) for key in keys]
+            if not any(map(is_, itertools.chain(*columns), itertools.repeat(None))):
+                return columns
+        except KeyError:
+            pass
+        for param, state in zip(params, states, strict=True):
+            self._create_state(group, param, state)
+        return [list(map(itemgetter(key), states)) for key in keys]
+
+    def _weight_columns(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
+        """The tensors that the rule updates, and their companions. A tensor that needs none is its own."""
+        if self.master_weights:
+            return list(map(self._master_of, params, states)), params
+        if self.bf16_mode == "remainder":
+            return params, list(map(self._remainder_of, params, states))
+        return params, None
+
+    def _master_of(self, param: Tensor, state: State) -> Tensor:
+        if not self._has_master(param):
+            return param
+        if MASTER not in state:
+            check_not_capturing(type(self).__name__, param)
+            state[MASTER] = param.detach().float()
+        return state[MASTER]
+
+    def _remainder_of(self, param: Tensor, state: State) -> Tensor:
+        if not self._has_remainder(param):
+            return param
+        if REMAINDER not in state:
+            check_not_capturing(type(self).__name__, param)
+            state[REMAINDER] = torch.zeros_like(param, dtype=torch.int16)
+        return state[REMAINDER]
+
+    def _check_wrappers(self, owner: str) -> None:
+        """For tensors that only the portable form can take."""
+        refusal = f"{owner} has tensor subclasses, or DTensors placed unlike their gradients, which"
+        if self.bf16_mode != "nearest":
+            raise RuntimeError(f"{refusal} bf16_mode={self.bf16_mode!r} cannot round; use master_weights=True")
+        if self.moment_dtype == torch.bfloat16:
+            raise RuntimeError(f"{refusal} moment_dtype={self.moment_dtype} cannot round; leave that option out")
+
+    def _check_state(self, check: Callable[..., None], group: Group, param: Tensor, state: State) -> None:
+        """`check(key, value, shape, **limits)` is `checkpoints.check_tensor` for this parameter."""
+        keys = self._moment_keys(group)
+        if any(state.get(key) is not None for key in (*keys, *checkpoints.MOMENTS)):
+            for key in keys:
+                check(key, state.get(key), param.shape, at_least=checkpoints.MOMENTS.get(key))
+        if MASTER in state:
+            check(MASTER, state[MASTER], param.shape, weight=param)
+        if REMAINDER in state:
+            check(REMAINDER, state[REMAINDER], param.shape, dtype=torch.int16)
+
+    def _placed_state(self, param: Tensor, state: State) -> State:
+        """A checkpoint's state in this optimizer's format, on the parameter's device."""
+        # Precision that this optimizer would not maintain is dropped, lest it go stale and be saved again.
+        unused = {MASTER: not self._has_master(param), REMAINDER: not self._has_remainder(param)}
+        result = {}
+        for key, value in state.items():
+            if unused.get(key) or (value is None and key in self._moment_widths):
+                continue
+            if isinstance(value, Tensor):
+                dtype = self._dtype_of_moment(key, param) if key in self._moment_widths else None
+                if dtype is not None and self._has_narrow_moments(param):
+                    value = value.to(dtype)
+                value = placed(value, param, torch.float32 if key == MASTER else dtype)
+            result[key] = value
+        return result

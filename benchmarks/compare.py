@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.measure import copy_bandwidth, device_time, markdown_table, output_folder, publish
+from benchmarks.measure import check_target, copy_bandwidth, device_time, markdown_table, output_folder, publish
 
 Implementation = Callable[[Tensor], Tensor]
 
@@ -21,6 +21,7 @@ class Case(NamedTuple):
     liger: Implementation | None = None
     parameters: Sequence[Tensor] = ()
     compile: bool = True  # each compilation takes seconds, so minor cases go without
+    targets: tuple[float | None, float | None] = (None, None)  # the least shares of the two floors
 
 
 def from_liger(module: str, name: str) -> Any:
@@ -45,6 +46,9 @@ def _row(case: Case) -> list[str]:
     compiled = torch.compile(case.eager, dynamic=False) if case.compile else None
     floors = [moves * case.input.nbytes / copy_bandwidth() for moves in case.moves]
     ours = _times(case, case.ours)
+    for passes, least, floor, time in zip(("forward", "forward + backward"), case.targets, floors, ours, strict=True):
+        if least:
+            check_target(f"{case.name}, {passes}: {least:.0%} of the floor", floor >= least * time)
 
     def cell(values: Iterable[float], form: str = ".0f") -> str:
         return " / ".join(format(value, form) for value in values)

@@ -27,6 +27,7 @@ def case(rows: int, classes: int, dtype: torch.dtype = torch.bfloat16, compile: 
         eager,
         (lambda x: liger.apply(x, labels, None, PADDING, 0.0, SMOOTHING, "none")[0]) if liger and compile else None,
         compile=compile,
+        targets=(None, 0.85),
     )
 
 
@@ -39,4 +40,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("cross_entropy", cases, "Cross-entropy speed", "Smoothing 0.1. Target: 85% of the floor, forward + backward.")
+    main("cross_entropy", cases, "Cross-entropy speed", "Smoothing 0.1.")

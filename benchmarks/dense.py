@@ -9,7 +9,7 @@ from torch import nn
 
 from apex.fused_dense import FusedDense, FusedDenseGeluDense
 from apex.mlp import MLP
-from benchmarks.measure import device_time, markdown_table, verdict, wall_time
+from benchmarks.measure import check_target, device_time, markdown_table, wall_time
 from benchmarks.versus import dtype_name, main, training_step
 
 CASES = [
@@ -52,11 +52,12 @@ def row(kind: str, rows: int, sizes: tuple[int, ...], dtype: torch.dtype) -> lis
     ours, eager = map(statistics.median, zip(*turns, strict=True))
     name = f"{kind} {'→'.join(map(str, sizes))}, {rows} rows, {dtype_name(dtype)}"
     wall = " / ".join(f"{wall_time(step, calls=10, repeats=3):.0f}" for step in steps)
-    return [name, f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.2f}×", verdict(ours < eager), wall]
+    check_target(f"{name}: less GPU time than torch", ours < eager)
+    return [name, f"{ours:.0f}", f"{eager:.0f}", f"{eager / ours:.2f}×", wall]
 
 
 def table() -> str:
-    header = ["GPU time", "apex", "torch", "Speed-up", "Target: faster", "Wall clock, apex / torch"]
+    header = ["GPU time", "apex", "torch", "Speed-up", "Wall clock, apex / torch"]
     return markdown_table(header, [row(*case) for case in CASES])
 
 

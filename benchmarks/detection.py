@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from apex.contrib.focal_loss.focal_loss import focal_loss
 from apex.contrib.index_mul_2d import index_mul_2d
-from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, verdict
+from benchmarks.measure import Job, check_target, copy_bandwidth, device_time, markdown_table
 from benchmarks.versus import dtype_name, main, training_step
 
 ANCHORS = 120_087  # RetinaNet's, on an image of 800×800
@@ -59,7 +59,8 @@ def focal_row(anchors: int, classes: int, real_classes: int, dtype: torch.dtype)
     both = device_time(training_step(ours, [x]))
     times = (floor, both, device_time(ours), device_time(training_step(eager, [x]), repeats=3))
     name = f"{anchors}×{classes} ({real_classes} real), {dtype_name(dtype)}"
-    return [name, *(f"{time:.0f}" for time in times), f"{floor / both:.0%}", verdict(floor >= 0.8 * both)]
+    check_target(f"{name}: 80% of the floor", floor >= 0.8 * both)
+    return [name, *(f"{time:.0f}" for time in times), f"{floor / both:.0%}"]
 
 
 def product_row(table_rows: int, rows: int, width: int, dtype: torch.dtype, twice: bool = False) -> list[str]:
@@ -77,17 +78,18 @@ def product_row(table_rows: int, rows: int, width: int, dtype: torch.dtype, twic
     times = {name: device_time(job(product), repeats=5) for name, product in CANDIDATES.items()}
     fastest = min(times, key=times.__getitem__)
     name = f"{table_rows}, {rows}, {width}, {dtype_name(dtype)}{', with double backward' * twice}"
-    return [name, *(f"{time:.0f}" for time in times.values()), fastest, verdict(CANDIDATES[fastest] is index_mul_2d)]
+    check_target(f"{name}: no slower than torch", CANDIDATES[fastest] is index_mul_2d)
+    return [name, *(f"{time:.0f}" for time in times.values()), fastest]
 
 
 def focal() -> str:
-    header = ["focal_loss", "Floor", "apex", "apex, forward only", "torch", "Share of floor", "Target: 80%"]
+    header = ["focal_loss", "Floor", "apex", "apex, forward only", "torch", "Share of floor"]
     return markdown_table(header, [focal_row(*case) for case in FOCAL])
 
 
 def products() -> str:
     rows = [*(product_row(*case) for case in PRODUCTS), product_row(*PRODUCTS[0], twice=True)]
-    return markdown_table(["index_mul_2d: M, N, K", *CANDIDATES, "Fastest", "Target: no slower"], rows)
+    return markdown_table(["index_mul_2d: M, N, K", *CANDIDATES, "Fastest"], rows)
 
 
 if __name__ == "__main__":

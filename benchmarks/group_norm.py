@@ -33,7 +33,7 @@ def case(shape: tuple[int, int, int, int], channels_last: bool = True, compile: 
 
 
 def cases() -> Iterator[Case]:
-    yield case((32, 320, 64, 64), compile=True)
+    yield case((32, 320, 64, 64), compile=True)._replace(targets=(None, 0.55))
     yield case((32, 320, 64, 64), channels_last=False)
     yield case((32, 1280, 32, 32))
     yield case((1, 128, 1024, 1024))
@@ -41,4 +41,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("group_norm", cases, "GroupNorm speed", "bf16, with SiLU. Target, first row: 55%, forward + backward.")
+    main("group_norm", cases, "GroupNorm speed", "bf16, with SiLU.")

@@ -86,13 +86,14 @@ def output_folder(description: str | None, needs_gpu: bool = True) -> Path:
     return folder
 
 
-def publish(folder: Path, name: str, title: str, *sections: str) -> None:
+def publish(folder: Path, name: str, title: str, *sections: str, measured_on: str | None = None) -> None:
     """Prints the page of `benchmarks.<name>`, and writes it to the folder."""
-    caption = f"{conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](method.md)."
+    caption = f"{measured_on or conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](method.md)."
     text = "\n\n".join([f"# {title}", caption, *(section.strip() for section in sections)]) + "\n"
     print(text)
     (folder / f"{name.replace('_', '-')}.md").write_text(text, encoding="utf-8")
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
+def check_target(target: str, met: bool) -> None:
+    """Targets are for whoever works on the code, so they go to the terminal and never to a page."""
+    print(f"target {'met' if met else 'MISSED'}: {target}")

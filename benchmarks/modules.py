@@ -1,4 +1,4 @@
-"""Attention, fused convolutions, sparsity and the legacy modules, each against its target."""
+"""Attention, fused convolutions, sparsity and the legacy modules."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ from apex.pyprof import parse
 from apex.reparameterization import apply_weight_norm
 from benchmarks import measure
 from benchmarks.amp import resnet50
-from benchmarks.measure import verdict
+from benchmarks.measure import check_target
 
 Row = list[str]
 
@@ -74,7 +74,8 @@ def attention_speed() -> Iterator[Row]:
     }
     for name, forwards in cases.items():
         ours, torchs = (step_time(forward, [x, memory, packed, *layers.parameters()]) for forward in forwards)
-        yield [name, f"{ours:.0f}", f"{torchs:.0f}", verdict(ours <= NOISE * torchs)]
+        check_target(f"{name}: no slower than torch", ours <= NOISE * torchs)
+        yield [name, f"{ours:.0f}", f"{torchs:.0f}"]
 
 
 def attention_memory() -> Iterator[Row]:
@@ -100,7 +101,8 @@ def attention_memory() -> Iterator[Row]:
     }
     for name, forward in cases.items():
         short, long = (peak(forward, times * LENGTH) for times in (8, 32))
-        yield [name, f"{short:.0f}", f"{long:.0f}", verdict(long <= 4.4 * short)]
+        check_target(f"{name}: memory is linear in length", long <= 4.4 * short)
+        yield [name, f"{short:.0f}", f"{long:.0f}"]
 
 
 def convolution_speed(batch: int, channels: int, side: int, size: int) -> Iterator[Row]:
@@ -131,7 +133,8 @@ def convolution_speed(batch: int, channels: int, side: int, size: int) -> Iterat
         with mock.patch.object(convs, "_FUSED_DTYPES", ()):
             unfused = step_time(forwards[0], [x, weight, bias])
         label = f"{name}, {batch}×{channels}×{side}×{side}, {size}×{size}"
-        yield [label, f"{ours:.0f}", f"{unfused:.0f}", f"{torchs:.0f}", verdict(ours <= NOISE * torchs)]
+        check_target(f"{label}: no slower than torch", ours <= NOISE * torchs)
+        yield [label, f"{ours:.0f}", f"{unfused:.0f}", f"{torchs:.0f}"]
 
 
 @torch.no_grad()
@@ -148,22 +151,24 @@ def sparsity() -> Iterator[Row]:
     weights = [dense.get_parameter(f"{name}.weight") for name in names]
     gain = kept / sum(float((weight * create_mask(weight)).abs().sum()) for weight in weights) - 1
     result = f"{seconds:.1f} s; keeps {gain:.2%} more magnitude than unpermuted"
-    yield ["ResNet-50, random weights, pruned and permuted in under a minute", result, verdict(seconds < 60)]
+    check_target("ResNet-50 is pruned and permuted in under a minute", seconds < 60)
+    yield ["Pruning and permuting ResNet-50, with random weights", result]
 
     weight = model.get_parameter(f"{names[-1]}.weight")[:512].half()
     x = random_leaf(128, weight.shape[1])
-    target = "A pruned weight converts with `to_sparse_semi_structured`"
+    name = "A pruned weight after `to_sparse_semi_structured`, beside the dense one"
     try:
         product = functional.linear(x, torch.sparse.to_sparse_semi_structured(weight))
     except RuntimeError as error:  # this torch or this card has no sparse products
-        yield [target, str(error).splitlines()[0], "not run"]
+        yield [name, f"not run: {str(error).splitlines()[0]}"]
     else:
-        yield difference(target, product, x @ weight.T, 1e-2)
+        yield difference(name, product, x @ weight.T, 1e-2)
 
 
-def difference(target: str, got: Tensor, want: Tensor, tolerance: float = 1e-9) -> Row:
+def difference(name: str, got: Tensor, want: Tensor, tolerance: float = 1e-9) -> Row:
     largest = float((got - want).abs().max())
-    return [target, f"largest difference {largest:.1e}", verdict(largest <= tolerance)]
+    check_target(f"{name}: within {tolerance}", largest <= tolerance)
+    return [name, f"largest difference {largest:.1e}"]
 
 
 @torch.no_grad()
@@ -172,13 +177,13 @@ def legacy() -> Iterator[Row]:
     ours, theirs = (kind(64, 64, 2).to(x) for kind in (RNN.LSTM, nn.LSTM))
     for target, source in zip(ours.parameters(), theirs.parameters(), strict=True):
         target.copy_(source)
-    yield difference("`RNN.LSTM` equals `nn.LSTM`, in float64", ours(x)[0], theirs(x)[0])
+    yield difference("`RNN.LSTM` beside `nn.LSTM`, in float64", ours(x)[0], theirs(x)[0])
 
     linear = nn.Linear(64, 64).to(x)  # the peer runs on the CPU: torch's CUDA kernel is exact only to fp32
     normed, peer = apply_weight_norm(copy.deepcopy(linear)), nn.utils.parametrizations.weight_norm(linear.cpu())
     normed.get_parameter("weight_g").mul_(2)
     peer.get_parameter("parametrizations.weight.original0").mul_(2)
-    yield difference("Weight norm equals torch's, in float64", normed(x).cpu(), peer(x.cpu()))
+    yield difference("Weight norm beside torch's, in float64", normed(x).cpu(), peer(x.cpu()))
 
     with torch.profiler.profile(record_shapes=True) as profile:
         (x[0] @ x[1].T).cpu()
@@ -187,25 +192,26 @@ def legacy() -> Iterator[Row]:
         parse.main([path])
     rows = [row for row in map(json.loads, printed.getvalue().splitlines()) if row.get("flops") and "kernel" in row]
     result = "; ".join("{op} of {params}: {sil} ns, {flops} FLOPs, {bytes} bytes".format(**row) for row in rows)
-    yield ["`pyprof` gives a kernel's shapes, time, FLOPs and bytes", result or "no kernel traced", verdict(bool(rows))]
+    check_target("pyprof traces a kernel", bool(rows))
+    yield ["A kernel's shapes, time, FLOPs and bytes from `pyprof`", result or "no kernel traced"]
 
 
 def main() -> None:
     output = measure.output_folder(__doc__)
     attention = f"Attention in fp16: {LENGTH} steps × {BATCH}, width {WIDTH}, {HEADS} heads, dropout {DROPOUT}"
     tables = [
-        measure.markdown_table([attention, "apex, µs", "`nn.MultiheadAttention`, µs", "No slower"], attention_speed()),
+        measure.markdown_table([attention, "apex, µs", "`nn.MultiheadAttention`, µs"], attention_speed()),
         measure.markdown_table(
-            ["Peak memory of one sequence, MiB", f"{8 * LENGTH} steps", f"{32 * LENGTH} steps", "Linear"],
+            ["Peak memory of one sequence, MiB", f"{8 * LENGTH} steps", f"{32 * LENGTH} steps"],
             attention_memory(),
         ),
         measure.markdown_table(
-            ["Convolutions in fp16", "apex, µs", "apex without cuDNN's fusion, µs", "torch, µs", "No slower"],
+            ["Convolutions in fp16", "apex, µs", "apex without cuDNN's fusion, µs", "torch, µs"],
             [row for image in IMAGES for row in convolution_speed(*image)],
         ),
-        measure.markdown_table(["Target", "Result", "Verdict"], [*sparsity(), *legacy()]),
+        measure.markdown_table(["Job", "Result"], [*sparsity(), *legacy()]),
     ]
-    caption = f"Times are GPU time, forward + backward. Within {NOISE - 1:.0%} counts as no slower."
+    caption = "Times are GPU time, forward + backward."
     measure.publish(output, "modules", "Attention, convolutions, sparsity and legacy modules", caption, *tables)
 
 

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from apex.normalization import FusedAddLayerNorm, FusedAddRMSNorm, FusedLayerNorm, FusedRMSNorm
-from benchmarks.measure import Job, copy_bandwidth, device_time, markdown_table, output_folder, publish, wall_time
+from benchmarks.measure import (
+    Job,
+    check_target,
+    copy_bandwidth,
+    device_time,
+    markdown_table,
+    output_folder,
+    publish,
+    wall_time,
+)
 
 KINDS = {
     "LayerNorm": (FusedLayerNorm, nn.LayerNorm, FusedAddLayerNorm),
@@ -25,6 +34,8 @@ SWEEP_WIDTHS = sorted(
     + [65, 127, 257, 770, 1023, 2049, 4095, 8193, 16383, 32769, 65535]
 )
 EPS = 1e-5
+# Targets, forward and forward + backward: % of the floor, and the wall time of a small input over torch's.
+LEAST_SHARES, MOST_WALL = (95, 88), (2, 1.5)
 
 
 def on_gpu(layer: nn.Module) -> nn.Module:
@@ -77,6 +88,8 @@ def peer_table(peers: Sequence[str]) -> str:
         for rows, width in SHAPES:
             x, dy = activations(rows, width)
             times = [both_times(device_time, layer, [x], [dy]) for layer in contenders(kind, width, peers).values()]
+            met = all(share >= least for share, least in zip(shares(floors(x), times[0]), LEAST_SHARES, strict=True))
+            check_target(f"{kind} {rows}×{width}: {pair(LEAST_SHARES)}% of the floor", met)
             table.append(
                 [f"{kind} {rows}×{width}", pair(floors(x)), pair(shares(floors(x), times[0])), *map(pair, times)]
             )
@@ -84,6 +97,8 @@ def peer_table(peers: Sequence[str]) -> str:
     for kind in KINDS:
         x, dy = activations(512, 768)
         times = [both_times(clock, layer, [x], [dy]) for layer in contenders(kind, 768, peers).values()]
+        met = all(ours <= most * theirs for ours, theirs, most in zip(times[0], times[1], MOST_WALL, strict=True))
+        check_target(f"{kind} 512×768, wall: within {MOST_WALL} times torch's", met)
         table.append([f"{kind} 512×768, *wall*", "", "", *map(pair, times)])
     return markdown_table(
         ["µs, forward / forward + backward", "Floor", "apex, % of floor", "apex", "torch", *peers], table
@@ -175,7 +190,7 @@ def main() -> None:
         output,
         "norms",
         "LayerNorm and RMSNorm speed",
-        "bf16. Targets: 95% / 88% of the floor, and at 512×768 within 2× / 1.5× of torch's time.",
+        "bf16.",
         peer_table(peers),
         "## With a residual",
         residual_table(),

@@ -13,12 +13,12 @@ from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, F
 from benchmarks import shapes
 from benchmarks.measure import (
     Job,
+    check_target,
     copy_bandwidth,
     device_time,
     markdown_table,
     output_folder,
     publish,
-    verdict,
     wall_time,
 )
 
@@ -173,14 +173,13 @@ def row_of(result: Result) -> list[str]:
     def timed(time: float | None) -> str:
         return "" if time is None else f"{time:,.0f}" + (f" ({floor / time:.0%})" if floor else "")
 
-    target = ""
     if case.least_share and floor:
-        target = f"{case.least_share:.0%}: {verdict(floor / ours >= case.least_share)}"
+        check_target(f"{case.name}: {case.least_share:.0%} of the floor", floor / ours >= case.least_share)
     if case.least_speedup and peer:
-        target = f"{case.least_speedup}×: {verdict(peer / ours >= case.least_speedup)}"
+        check_target(f"{case.name}: {case.least_speedup}× torch", peer / ours >= case.least_speedup)
     speedup = f"{peer / ours:.2f}×" if peer else ""
     memory = "" if extra is None else f"{extra / 1000:.0f}"
-    return [case.name, f"{floor:,.0f}" if floor else "", timed(ours), timed(peer), speedup, target, memory]
+    return [case.name, f"{floor:,.0f}" if floor else "", timed(ours), timed(peer), speedup, memory]
 
 
 def plot(results: list[Result], path: Path) -> None:
@@ -200,7 +199,7 @@ def plot(results: list[Result], path: Path) -> None:
 def main() -> None:
     output = output_folder(__doc__, needs_gpu=False)
     results = [measure(case) for case in cases() if case.device == "cpu" or torch.cuda.is_available()]
-    header = ["Step", "Floor, µs", "apex, µs", "torch, µs", "Speed-up", "Target", "Scratch, kB"]
+    header = ["Step", "Floor, µs", "apex, µs", "torch, µs", "Speed-up", "Scratch, kB"]
     note = f"fp32 unless named; shares of the floor in brackets; {torch.get_num_threads()} CPU threads."
     table = markdown_table(header, map(row_of, results))
     publish(output, "optimizers", "Optimizer speed", note, table, "![Speed relative to torch](optimizers.png)")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
 
 from apex.parallel import DistributedDataParallel, SyncBatchNorm
-from benchmarks.measure import Job, markdown_table, output_folder, publish, verdict, wall_time
+from benchmarks.measure import Job, check_target, markdown_table, output_folder, publish, wall_time
 
 TARGET = 1.05
 # Width, layers and tokens. The first is bound by the GPU, the second by its gradients' size, the third by the host.
@@ -28,7 +28,8 @@ def in_turns(jobs: list[Job], calls: int) -> list[float]:
 def row(name: str, times: list[float]) -> list[str]:
     """`times` ends with torch's and ours."""
     ratio = times[-1] / times[-2]
-    return [name, *(f"{time:.0f}" for time in times), f"{ratio:.2f}", verdict(ratio <= TARGET)]
+    check_target(f"{name}: at most {TARGET}× torch's time", ratio <= TARGET)
+    return [name, *(f"{time:.0f}" for time in times), f"{ratio:.2f}"]
 
 
 def training_pass(model: nn.Module, x: Tensor) -> Job:
@@ -84,7 +85,7 @@ def batch_norm_rows(device: torch.device) -> Iterator[list[str]]:
 
 
 def sections(device: torch.device) -> list[str]:
-    columns = ["torch", "apex", "apex / torch", f"Target: {TARGET} or less"]
+    columns = ["torch", "apex", "apex / torch"]
     return [
         "Wall time of forward and backward, in µs. With one rank, every bucket is packed and every collective is"
         " called, but nothing crosses a link: these are the costs of the wrappers, not of a network.",

@@ -102,4 +102,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("rotary", cases, "Rotary embedding speed", "bf16. Target: 85% of the floor, forward.")
+    main("rotary", lambda: (case._replace(targets=(0.85, None)) for case in cases()), "Rotary embedding speed", "bf16.")

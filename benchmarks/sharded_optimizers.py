@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from apex.contrib.optimizers import DistributedFusedAdam, DistributedFusedLAMB
 from apex.optimizers import FusedAdam, FusedLAMB
 from benchmarks import shapes
-from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, verdict, wall_time
+from benchmarks.measure import Job, check_target, device_time, markdown_table, output_folder, publish, wall_time
 
 Build = Callable[[list[Tensor]], Optimizer]
 
@@ -107,18 +107,15 @@ def make_params(sizes: shapes.Shapes, dtype: torch.dtype, distributed: bool = Fa
     return [param.requires_grad_() for param in params]
 
 
-def against_limit(ratio: float, most: float) -> str:
-    return f"{most}×: {verdict(ratio <= most)}"
-
-
 def time_row(case: Case) -> list[str]:
     def time_of(build: Build, distributed: bool) -> float:
         params = make_params(case.shapes, case.dtype, distributed)
         return case.clock(case.job(build(params), params))
 
     ours, peer = time_of(case.ours, case.distributed), time_of(case.peer, False)
-    target = against_limit(ours / peer, MOST_TIME) if case.has_target else ""
-    return [case.name, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}×", target]
+    if case.has_target:
+        check_target(f"{case.name}: at most {MOST_TIME}× the ordinary time", ours <= MOST_TIME * peer)
+    return [case.name, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}×"]
 
 
 def state_bytes(ranks: int, sizes: shapes.Shapes) -> int:
@@ -145,22 +142,17 @@ def state_rows() -> Iterator[list[str]]:
     for ranks in (1, 2, 4, 8, 64):
         held = state_bytes(ranks, sizes)
         ratio = held * ranks / whole
-        yield [
-            str(ranks),
-            f"{held / 1e6:,.1f}",
-            f"{whole / ranks / 1e6:,.1f}",
-            f"{ratio:.4f}×",
-            against_limit(ratio, MOST_STATE),
-        ]
+        check_target(f"{ranks} ranks: at most {MOST_STATE}× a rank's share of the state", ratio <= MOST_STATE)
+        yield [str(ranks), f"{held / 1e6:,.1f}", f"{whole / ranks / 1e6:,.1f}", f"{ratio:.4f}×"]
 
 
 def main() -> None:
     output = output_folder(__doc__)
     backend = BACKEND if dist.is_backend_available(BACKEND) else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    times = markdown_table(["Step", "Sharded, µs", "Ordinary, µs", "Ratio", "Target"], map(time_row, cases()))
+    times = markdown_table(["Step", "Sharded, µs", "Ordinary, µs", "Ratio"], map(time_row, cases()))
     dist.destroy_process_group()
-    state = markdown_table(["Ranks", "Held, MB", "1/N of the whole, MB", "Ratio", "Target"], state_rows())
+    state = markdown_table(["Ranks", "Held, MB", "1/N of the whole, MB", "Ratio"], state_rows())
     publish(
         output,
         "sharded_optimizers",

@@ -38,6 +38,7 @@ def case(kind: str, shape: Sequence[int], compile: bool = False) -> Case:
         lambda x: torch_softmax(x, mask),
         liger.apply if liger and mask is None else None,
         compile=compile,
+        targets=(0.85 if kind == "causal" else None, None),
     )
 
 
@@ -50,4 +51,4 @@ def cases() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    main("softmax", cases, "Softmax speed", "bf16. Target: 85% of the floor, causal, forward.")
+    main("softmax", cases, "Softmax speed", "bf16.")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex.transformer import parallel_state, tensor_parallel
-from benchmarks.measure import Job, device_time, markdown_table, output_folder, publish, verdict, wall_time
+from benchmarks.measure import Job, check_target, device_time, markdown_table, output_folder, publish, wall_time
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
 PRODUCTS = [(2048, 1024, 4096), (8192, 4096, 4096), (4096, 16384, 4096)]  # tokens, inputs, outputs
@@ -47,7 +47,8 @@ def linear_row(kind: type[nn.Module], tokens: int, inputs: int, outputs: int) ->
         lambda: torch.autograd.grad(peer(x), [x, *peer.parameters()], dy),
     )
     name, ratio = f"{kind.__name__}, {tokens}×{inputs}→{outputs}", ours / theirs
-    return [name, f"{ours:.0f}", f"{theirs:.0f}", f"{ratio:.3f}", verdict(ratio <= ALLOWED_RATIO)]
+    check_target(f"{name}: at most {ALLOWED_RATIO}× torch's time", ratio <= ALLOWED_RATIO)
+    return [name, f"{ours:.0f}", f"{theirs:.0f}", f"{ratio:.3f}"]
 
 
 def time_and_memory(ours: Job, theirs: Job) -> list[str]:
@@ -62,7 +63,9 @@ def weight_gradient_row(tokens: int, inputs: int, outputs: int) -> list[str]:
         fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(x, dy, total)
 
     cells = time_and_memory(fused, lambda: total.add_(dy.t() @ x))
-    return [f"{tokens}×{inputs}→{outputs}", *cells, verdict(extra_megabytes(fused) == 0)]
+    name = f"{tokens}×{inputs}→{outputs}"
+    check_target(f"weight gradient, {name}: no temporary", extra_megabytes(fused) == 0)
+    return [name, *cells]
 
 
 def cross_entropy_row(tokens: int, classes: int) -> list[str]:
@@ -78,12 +81,12 @@ def sections() -> Iterator[str]:
     yield "bfloat16, with NCCL on one rank."
     kinds = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
     yield markdown_table(
-        ["Forward + backward, wall clock", "apex, µs", "nn.Linear, µs", "Ratio", f"At most {ALLOWED_RATIO}"],
+        ["Forward + backward, wall clock", "apex, µs", "nn.Linear, µs", "Ratio"],
         [linear_row(kind, *sizes) for kind in kinds for sizes in PRODUCTS],
     )
     columns = ["apex, µs", "torch, µs", "apex, extra MiB", "torch, extra MiB"]
     yield markdown_table(
-        ["Weight gradient into fp32, against `total.add_(dy.t() @ x)`", *columns, "No temporary"],
+        ["Weight gradient into fp32, against `total.add_(dy.t() @ x)`", *columns],
         [weight_gradient_row(*sizes) for sizes in PRODUCTS],
     )
     yield markdown_table(

@@ -1,5 +1,6 @@
 """Compares the losses of GPT-2 small and a Llama, trained with and without apex. It needs transformers."""
 
+import importlib.metadata
 import re
 import sys
 from pathlib import Path
@@ -7,15 +8,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks import language_models as models
-from benchmarks.language_models import APEX, APEX_NARROW, GPT2, LLAMA, TORCH, Setup, Workload
-from benchmarks.measure import markdown_table, output_folder, publish, verdict
+from benchmarks.measure import check_target, markdown_table, output_folder, publish
+from benchmarks.training_step.setups import LEARNING_RATE, Setup, prepare
+from benchmarks.training_step.workloads import WORKLOADS
 
 STEPS, WARM_UP, WINDOW = 200, 40, 10
 LARGEST_GAP = 0.02
-SETUPS = {GPT2: [TORCH, APEX], LLAMA: [TORCH, APEX, APEX_NARROW]}
+TORCH = Setup("torch, AdamW")
+APEX = Setup("apex.fuse, FusedAdam", "apex", moment_dtype=torch.float32)
+APEX_NARROW = Setup("apex.fuse, FusedAdam (bf16 moments)", "apex", moment_dtype=torch.bfloat16)
+SETUPS = {"gpt2": [TORCH, APEX], "llama": [TORCH, APEX, APEX_NARROW]}
 
-Curves = dict[tuple[Workload, Setup], list[float]]
+Curves = dict[tuple[str, Setup], list[float]]
 
 
 def _words() -> Tensor:
@@ -28,16 +32,16 @@ def _words() -> Tensor:
     return torch.tensor([numbers.setdefault(word, len(numbers)) for word in words])
 
 
-def train(workload: Workload, setup: Setup) -> list[float]:
-    samples, length = workload.batch
+def train(workload: str, setup: Setup) -> list[float]:
+    samples, length = WORKLOADS[workload].batch
     passages = _words().unfold(0, length, 1)
     chosen = torch.randint(len(passages), (STEPS, samples), generator=torch.Generator().manual_seed(0))
     losses = []
-    with models.training(workload, setup) as training:
-        schedule = torch.optim.lr_scheduler.LinearLR(training.optimizer, 1 / WARM_UP, total_iters=WARM_UP)
-        for tokens in passages[chosen].to(models.DEVICE) % training.vocabulary:
-            losses.append(training.step(tokens))
-            schedule.step()
+    training = prepare(WORKLOADS[workload], setup, "cuda")
+    schedule = torch.optim.lr_scheduler.LinearLR(training.optimizer, 1 / WARM_UP, total_iters=WARM_UP)
+    for tokens in passages[chosen].cuda() % training.model.config.vocab_size:
+        losses.append(training.step(input_ids=tokens, labels=tokens))
+        schedule.step()
     return torch.stack(losses).tolist()
 
 
@@ -47,8 +51,8 @@ def _plot(curves: Curves, path: Path) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     for axes, (workload, setups) in zip(figure.subplots(1, len(SETUPS)), SETUPS.items(), strict=True):
         for setup, style in zip(setups, ["-", "--", ":"], strict=False):
-            axes.plot(curves[workload, setup], style, linewidth=1, label=str(setup))
-        axes.set(title=workload.name, xlabel="step", ylabel="loss")
+            axes.plot(curves[workload, setup], style, linewidth=1, label=setup.title)
+        axes.set(title=str(WORKLOADS[workload]), xlabel="step", ylabel="loss")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
@@ -59,13 +63,16 @@ def report(curves: Curves, folder: Path) -> None:
     lines = []
     for (workload, setup), mean in means.items():
         gap = float((mean / means[workload, TORCH] - 1).abs().max())
-        judged = ["", ""] if setup == TORCH else [f"{gap:.2%}", verdict(gap <= LARGEST_GAP)]
-        lines.append([workload.name, setup, f"{mean[0]:.4f}", f"{mean[-1]:.4f}", *judged])
+        if setup != TORCH:
+            check_target(f"{workload}, {setup.title}: within {LARGEST_GAP:.0%} of torch's loss", gap <= LARGEST_GAP)
+        figures = f"{mean[0]:.4f}", f"{mean[-1]:.4f}", "" if setup == TORCH else f"{gap:.2%}"
+        lines.append([WORKLOADS[workload], setup.title, *figures])
     note = (
-        f"transformers {models.transformers_version()}. {STEPS} steps from one seed on the words of Python's "
-        f"docstrings, at a rate that rises to {models.LEARNING_RATE}. Losses are means of {WINDOW} steps."
+        f"transformers {importlib.metadata.version('transformers')}. {STEPS} steps from one seed on the words of "
+        f"Python's docstrings, at a rate that rises to {LEARNING_RATE}. Losses are means of {WINDOW} steps. GPT-2 is "
+        "fp32 under bf16 autocast, and the Llama bf16."
     )
-    header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch", f"At most {LARGEST_GAP:.0%}"]
+    header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch"]
     table, picture = markdown_table(header, lines), "![The loss at each step](training-loss.png)"
     publish(folder, "training_loss", "The loss of a fused model", note, table, picture)
     _plot(curves, folder / "training-loss.png")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex.contrib.transducer import TransducerJoint, TransducerLoss
-from benchmarks.measure import copy_bandwidth, device_time, markdown_table, verdict
+from benchmarks.measure import check_target, copy_bandwidth, device_time, markdown_table
 from benchmarks.versus import dtype_name, main, training_step
 
 LOSSES = [  # B, T, U, V
@@ -51,7 +51,8 @@ def loss_row(shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
     theirs = device_time(training_step(peer_loss, [x]), repeats=5)
     times = (f"{time:.0f}" for time in (floor, padded, packed, theirs))
     name = f"{'×'.join(map(str, shape))}, {dtype_name(dtype)}"
-    return [name, *times, peer, f"{theirs / padded:.1f}×", verdict(theirs >= 2 * padded)]
+    check_target(f"{name}: 2× {peer}", theirs >= 2 * padded)
+    return [name, *times, peer, f"{theirs / padded:.1f}×"]
 
 
 def joint_row(shape: tuple[int, ...], dtype: torch.dtype, dropout: float) -> list[str]:
@@ -71,7 +72,7 @@ def joint_row(shape: tuple[int, ...], dtype: torch.dtype, dropout: float) -> lis
 
 
 def losses() -> str:
-    header = ["Loss, B×T×U×V", "Floor", "apex", "apex, packed", "Baseline", "which is", "Speed-up", "Target: 2×"]
+    header = ["Loss, B×T×U×V", "Floor", "apex", "apex, packed", "Baseline", "which is", "Speed-up"]
     return markdown_table(header, [loss_row(*case) for case in LOSSES])
 
 

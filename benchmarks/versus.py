@@ -1,4 +1,4 @@
-"""What the benchmarks that time forward + backward against a target share."""
+"""What the benchmarks that time forward + backward against torch share."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,0 +1,1 @@
+"""Whole training steps of nine models, with apex and with its peers."""

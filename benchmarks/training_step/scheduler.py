@@ -18,7 +18,8 @@ from typing import Any
 
 DRAIN_SECONDS = 0.2  # for the work that a stopped job has already sent to the GPU
 LONGEST_TURN = 30.0
-GROWTH = 1.5
+GROWTH = 1.5  # of an allowance that was too small
+BACKLOG = 1.5  # started jobs may want this many times the memory, so that the next is ready when one ends
 
 
 class NeedsMoreMemory(Exception):
@@ -165,9 +166,12 @@ class Scheduler:
         alike = sum(worker.job.slow == job.slow for worker in self._workers)
         if alike >= (self._cores * 5 // 4 if job.slow else max(1, self._cores // 3)) or job.resting > self._free():
             return False
-        if not job.slow:  # it would otherwise take a place, only to wait for a compiler to finish
-            kept = sum(worker.held if worker.job.slow else worker.job.resting for worker in self._workers)
-            if job.working > self._memory - kept:
+        if not job.slow:  # one that would wait long for memory leaves its place to a smaller one
+            left = self._memory - sum(worker.held for worker in self._workers if worker.job.slow)
+            quick = [worker.job for worker in self._workers if not worker.job.slow]
+            if job.working > left - sum(each.resting for each in quick):
+                return False
+            if job.working + sum(each.working for each in quick) > BACKLOG * left:
                 return False
         # The banker's algorithm: if all were resting, there must be an order in which all can finish.
         everyone = [job, *(worker.job for worker in self._workers)]

@@ -43,6 +43,10 @@ START_SECONDS = 600  # importing torch, on a busy machine
 GRACE_SECONDS = 3  # how long the other ranks may take to notice a failure
 LEAVE = None, False, None  # a message without a call
 
+needs_deaths_noticed = pytest.mark.skipif(
+    sys.platform == "win32", reason="gloo's transport for Windows does not fail a pending receive when its peer dies"
+)
+
 
 class RankFailure(AssertionError):
     """A rank raised, died or did not answer in time."""

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from tests.processes import ON_LOOPBACK
-from tests.subprocesses import output_of
+from tests.subprocesses import output_under_torchrun
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXT = b"The quick brown fox jumps over the lazy dog.\n" * 30
@@ -34,9 +33,7 @@ def test_two_ranks_follow_the_one_process_demo(processes, device, scheme):
 @pytest.mark.skipif(not dist.is_available(), reason="torch has no torchrun")
 def test_it_trains_under_torchrun(tmp_path):
     (path := tmp_path / "my text.txt").write_bytes(TEXT)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    any_free_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
-    report = output_of(*torchrun, *any_free_port, EXAMPLES / "train_distributed.py", path, "--steps=10", **ON_LOOPBACK)
+    report = output_under_torchrun(2, EXAMPLES / "train_distributed.py", path, "--steps=10")
     assert "Training on 2 ranks" in report
     losses = [float(loss) for loss in re.findall(r"\] step .* loss +(\S+)", report)]
     assert len(losses) == 10

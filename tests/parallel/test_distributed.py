@@ -17,6 +17,7 @@ from apex import amp
 from apex.optimizers import FusedSGD
 from apex.parallel import DistributedDataParallel, Reducer, convert_syncbn_model
 from apex.parallel.distributed import flat_dist_call
+from tests.processes import needs_deaths_noticed
 
 
 class Stack(nn.Module):
@@ -361,6 +362,7 @@ def outlive_the_last_rank():
     return "raised"
 
 
+@needs_deaths_noticed
 def test_a_dead_rank_is_an_error(processes):
     assert processes.run(2, outlive_the_last_rank, backend="gloo", may_die=True) == ["raised", None]
 

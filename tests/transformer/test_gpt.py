@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from apex.transformer import parallel_state, tensor_parallel
 from apex.transformer.pipeline_parallel import build_model, get_forward_backward_func, utils
-from tests.processes import ON_LOOPBACK
-from tests.subprocesses import output_of
+from tests.subprocesses import output_under_torchrun
 from tests.transformer.support import own_shard, run
 
 SIZES = {"vocabulary": 22, "context": 6, "width": 8, "heads": 2, "layers": 4}
@@ -185,14 +184,11 @@ def test_checkpointing_with_dropout(processes, name):
 
 def test_the_example_trains_under_torchrun(tmp_path):
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog.\n" * 40, encoding="utf-8")
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    printed = output_of(
-        *launcher.split(),
-        "--local-addr=127.0.0.1",
+    printed = output_under_torchrun(
+        2,
         Path(__file__).parents[2] / "examples" / "train_model_parallel.py",
         *["--pipeline=2", "--chunks=2", "--steps=10", "--batch=4", "--corpus", tmp_path / "text"],
         CUDA_VISIBLE_DEVICES="-1",
-        **ON_LOOPBACK,
     )
     first, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < 0.6 * first

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from apex.contrib.optimizers import DistributedFusedAdam, DistributedFusedLAMB
 from tests.contrib.optimizers import support
 from tests.contrib.optimizers.support import TINY_BUCKETS, twin_networks
+from tests.processes import needs_deaths_noticed
 
 RULE = {"lr": 0.05, "weight_decay": 0.1, "eps": 0.1}  # with this eps, a gradient's size matters
 MODES = [{}, {"overlap_grad_sync": False}, {"contiguous_grad_buffer": True}]
@@ -228,6 +229,7 @@ def outlive_a_rank():
     return "raised"
 
 
+@needs_deaths_noticed
 def test_a_dead_rank_is_an_error(processes):
     assert processes.run(2, outlive_a_rank, backend="gloo", may_die=True, timeout=60) == ["raised", None]
 

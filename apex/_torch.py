@@ -7,6 +7,7 @@ install. The names here are torch's own objects, not wrappers, so a call costs n
 
 import functools
 import importlib
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -201,6 +202,137 @@ version = _private("torch.Tensor._version", lambda version: version(torch.ones(1
 is_view = _private("torch.Tensor._is_view", lambda is_view: is_view(torch.ones(2)[1:]) and not is_view(torch.ones(2)))
 #: The address of a tensor's C++ object. apex/_ops/multi_tensor/table.py verifies it, and does without if it must.
 handle = _private("torch.Tensor._cdata", lambda handle: isinstance(handle(torch.ones(1)), int), id)
+
+
+# Modules
+
+
+def _hooked(register: str) -> torch.nn.Module:
+    module = torch.nn.Identity()
+    getattr(module, register)(lambda *_: None)
+    return module
+
+
+def _tells_hooks(_: Any) -> bool:
+    kinds = ("forward", "forward_pre", "full_backward", "full_backward_pre")
+    is_seen = all(has_hooks(_hooked(f"register_{kind}_hook")) for kind in kinds)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        return is_seen and has_global_hooks() and len(forward_hooks(_hooked("register_forward_hook"))) == 1
+
+
+def _lists_parts(_: Any) -> bool:
+    norm = torch.nn.BatchNorm1d(1)
+    has_tensors = {"weight", "running_mean"} <= own_tensors(norm).keys()
+    return has_tensors and children_of(torch.nn.Sequential(norm)) == {"0": norm} and has_plain_call(norm)
+
+
+_global_hooks = [
+    _private(f"torch.nn.modules.module._global_{kind}_hooks", _tells_hooks)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_private("torch.nn.Module._call_impl", _lists_parts)
+
+
+def has_global_hooks() -> bool:
+    return any(_global_hooks)
+
+
+def has_hooks(module: Any) -> bool:
+    """Of its own or global, forward or backward."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own) or any(_global_hooks)
+
+
+def forward_hooks(module: Any) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def has_plain_call(module: Any) -> bool:
+    """Whether a call only runs the hooks and `forward`."""
+    return type(module).__call__ is torch.nn.Module.__call__ and module._compiled_call_impl is None
+
+
+children_of = operator.attrgetter("_modules")
+
+
+def own_tensors(module: Any) -> dict[str, Any]:
+    """Its parameters and buffers by name, of which some may be None."""
+    return module._parameters | module._buffers if module._buffers else module._parameters
+
+
+# Tracing, tensor subclasses and checkpoints
+
+
+def _sees_operators(mode: Any) -> bool:
+    seen = []
+
+    class Counting(mode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(op.overloadpacket.__name__)
+            return op(*args)
+
+    x = torch.ones(1)
+    with Counting():
+        x.neg()
+        with without_dispatch_modes():
+            x.abs()
+    return seen == ["neg"]
+
+
+def _wraps(_: Any) -> bool:
+    class Hollow(Tensor):
+        __torch_function__ = classmethod(lambda *_: "function")  # type: ignore[assignment]
+        __torch_dispatch__ = classmethod(lambda *_: torch.ones(()))  # type: ignore[assignment]
+
+    hollow = wrapper_subclass(Hollow, (2,), dtype=torch.float32, device="cpu")
+    with without_subclass_functions():
+        is_dispatched = hollow.shape == (2,) and hollow.sum() == 1
+    return bool(is_dispatched) and hollow.sum() == "function"
+
+
+def _finds_checkpoint(_: Any) -> bool:
+    x, seen = torch.ones(1, requires_grad=True), []
+    run = _find("torch.utils.checkpoint.checkpoint")
+    y = run(lambda x: seen.append(current_checkpoint()) or x.sin(), x, use_reentrant=False)  # type: ignore[func-returns-value]
+    y.backward()
+    return len(seen) == 2 and seen[0] is seen[1] is not None and current_checkpoint() is None
+
+
+DispatchMode = _private("torch.utils._python_dispatch.TorchDispatchMode", _sees_operators)
+without_dispatch_modes = _private(
+    "torch.utils._python_dispatch._disable_current_modes", lambda _: _sees_operators(DispatchMode)
+)
+#: A tensor of a subclass that has a shape but no memory.
+wrapper_subclass = _private("torch.Tensor._make_wrapper_subclass", _wraps)
+without_subclass_functions = _private("torch._C.DisableTorchFunctionSubclass", _wraps)
+leaves = _private("torch.utils._pytree.tree_leaves", lambda leaves: leaves((1, {"a": [2]})) == [1, 2])
+map_only = _private("torch.utils._pytree.tree_map_only", lambda map_only: map_only(int, str, [1, 0.5]) == ["1", 0.5])
+#: Whether the running backward pass has ``retain_graph``.
+keeps_graph = _private(
+    "torch._C._autograd._get_current_graph_task_keep_graph", lambda keeps: not _in_backward(lambda _: keeps())
+)
+_saving_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks", _finds_checkpoint)
+#: A view that autograd takes for a tensor of its own.
+untracked_view = _private("torch.ops.aten._unsafe_view.default", lambda view: not is_view(view(torch.ones(2), [2])))
+_has_kernel = _private("torch._C._dispatch_has_kernel_for_dispatch_key", lambda _: autocast_widens("aten::layer_norm"))
+
+
+def current_checkpoint() -> Any:
+    """An object that stands for a non-reentrant checkpoint, in its forward pass and its recomputation alike."""
+    hooks = _saving_hooks(True)
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
+@functools.cache
+def autocast_widens(norm: str) -> bool:
+    """Whether CUDA's autocast has a rule for this norm, which runs it in fp32."""
+    return _has_kernel(norm, "AutocastCUDA")
 
 
 # Operators

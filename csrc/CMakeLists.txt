@@ -8,17 +8,8 @@ set(APEX_ARCHITECTURES 75 80 90 100 120 CACHE STRING "GPUs that get machine code
 
 # Not find_package(Torch): it would add the unstable C++ ABI's flags, and search the machine for a CUDA toolkit.
 find_path(TORCH_INCLUDE_DIR torch/csrc/stable/library.h REQUIRED)
-if(MINGW)
-  # An import library is only a list of names, and the headers have them all. So no torch for Windows is needed.
-  file(READ "${TORCH_INCLUDE_DIR}/torch/csrc/inductor/aoti_torch/c/shim.h" older_functions)
-  file(READ "${TORCH_INCLUDE_DIR}/torch/csrc/stable/c/shim.h" newer_functions)
-  string(REGEX MATCHALL "(aoti_)?torch_[a-z0-9_]+\\(" exports "${older_functions}${newer_functions}")
-  list(REMOVE_DUPLICATES exports)
-  string(REGEX REPLACE "\\(;?" "\n" exports "${exports}")
-  file(WRITE "${PROJECT_BINARY_DIR}/torch_cpu.def" "LIBRARY torch_cpu.dll\nEXPORTS\n${exports}")
-  set(TORCH_CPU_LIBRARY "${PROJECT_BINARY_DIR}/libtorch_cpu.dll.a")
-  execute_process(COMMAND "${CMAKE_DLLTOOL}" -d torch_cpu.def -l "${TORCH_CPU_LIBRARY}"
-                  WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" COMMAND_ERROR_IS_FATAL ANY)
+if(CMAKE_CROSSCOMPILING)
+  include(torch_names.cmake)
 else()
   find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
 endif()

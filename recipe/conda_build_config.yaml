@@ -11,12 +11,15 @@ cxx_compiler_version:  # [linux]
   - "14"               # [linux]
 cuda_compiler:
   - cuda-nvcc
+# For the win-64 package that is built on Linux.
+mingw:
+  - "14.3.*"
 
 # The oldest supported version: what is built on its stable ABI runs on every later one.
 libtorch:
   - "2.10.*"
 
-# The start of the build string, of apex and of the pytorch that it needs.
+# The start of apex's build string.
 apex_variant:
   - cpu
   - cuda129

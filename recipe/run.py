@@ -3,13 +3,16 @@
   demo [FILE] [OPTION ...]   train a small GPT on FILE, or on Python's docstrings (`demo --help` lists the options)
   test [PYTEST_ARG ...]      run the tests against the installed package
   build [VARIANT ...]        fill the channel and print its path; by default with what this machine's driver can run
+  wheel [VARIANT ...]        repack those packages as wheels, and print the path of an index for pip and uv
   exec CMD ...               run a command in the installed environment
 
+On Linux, `build` and `wheel` take `--platform win-64` or `--platform linux-aarch64`, for the cpu variant.
 Needs conda, mamba or micromamba on PATH. Work is kept in APEX_BUILD_HOME, by default in the user's cache folder.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import hashlib
 import os
@@ -26,6 +29,7 @@ from driver import OLDEST_DRIVER, runnable_variants
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 WINDOWS = sys.platform == "win32"
+PLATFORMS = {"Linux x86_64": "linux-64", "Linux aarch64": "linux-aarch64", "Windows AMD64": "win-64"}
 
 TOOLS = ["conda-build=26.3", "python=3.12", "ccache"]
 COMPANIONS = ["pytest", "hypothesis", "matplotlib-base"]  # what the tests and benchmarks import
@@ -125,11 +129,13 @@ def python_in(prefix: Path) -> Path:
 class Workspace:
     def __init__(self) -> None:
         machine = f"{platform.system()} {platform.machine()}"
-        if machine not in ("Linux x86_64", "Windows AMD64"):
-            raise Failure(f"the recipe is for x86-64 Linux and Windows, not {machine}; use `pip install .` here")
+        if machine not in PLATFORMS:
+            raise Failure(f"the recipe is for {', '.join(PLATFORMS)}, not {machine}; use `pip install .` here")
+        self.platform = PLATFORMS[machine]
         self.home = find_home()
         self.home.mkdir(parents=True, exist_ok=True)
         self.channel = self.home / "channel"
+        self.index = self.home / "wheels"
         self.environment = self.home / "env"
         self.plain = plain_folder_for(self.home)
         self.tools = self.plain / "tools"
@@ -194,50 +200,70 @@ class Workspace:
         ours.update(variables, PYTHONUTF8="1")
         return self.step(title, [python_in(self.tools), "-m", "conda", *arguments], ours)
 
-    def packages(self, name: str) -> list[Path]:
+    def packages(self, name: str, target: str | None = None) -> list[Path]:
         """The channel's files for a variant, or for "python", the Python layer."""
-        subdir = "win-64" if WINDOWS else "linux-64"
-        pattern = "noarch/apex-python-*.conda" if name == "python" else f"{subdir}/apex-*-{name}_*.conda"
-        return sorted(self.channel.glob(pattern))
+        native = f"{target or self.platform}/apex-*-{name}_*.conda"
+        return sorted(self.channel.glob("noarch/apex-python-*.conda" if name == "python" else native))
 
-    def build(self, variants: list[str]) -> None:
+    def build(self, variants: list[str], target: str | None = None) -> None:
         python, native = digest(CHECKOUT, PYTHON_FILES), digest(CHECKOUT, NATIVE_FILES)
-        stamps = {name: Stamp(self.home / f"{name}.stamp", native) for name in OLDEST_DRIVER}
-        stamps["python"] = Stamp(self.home / "python.stamp", python)
-        stale = [name for name, stamp in stamps.items() if not (stamp.is_current() and self.packages(name))]
-        needed = [name for name in stale if name == "python" or name in variants]
-        if not needed:
-            return
+        stamps = {
+            (name, subdir): Stamp(self.home / f"{name}-{subdir}.stamp", native)
+            for name in OLDEST_DRIVER
+            for subdir in PLATFORMS.values()
+        }
+        stamps["python", self.platform] = Stamp(self.home / "python.stamp", python)
+        stale = [key for key, stamp in stamps.items() if not (stamp.is_current() and self.packages(*key))]
+        wanted = [("python", self.platform), *((name, target or self.platform) for name in variants)]
 
         # Every stale package goes, wanted or not: the solver would pair an old library with the new Python layer.
-        for name in stale:
-            stamps[name].path.unlink(missing_ok=True)
-            for package in self.packages(name):
-                package.unlink()
+        outdated = [package for key in stale for package in self.packages(*key)]
+        for key in stale:
+            stamps[key].path.unlink(missing_ok=True)
+        for package in outdated:
+            package.unlink()
+        needed = [key for key in dict.fromkeys(wanted) if key in stale]
+        rebuilt = dict.fromkeys(subdir for _, subdir in needed)
+        if {package.parent.name for package in outdated} - {"noarch", *rebuilt}:
+            self.conda("indexing the channel", "index", self.channel)
+        for subdir in rebuilt:
+            names = [name for name, place in needed if place == subdir]
+            self.run_recipe([name for name in names if name != "python"], subdir)
+            for name in names:
+                stamps[name, subdir].save()
+
+    def run_recipe(self, variants: list[str], target: str) -> None:
+        """For this machine's own platform, the recipe also builds the Python layer."""
         source, root = self.plain / "source", self.plain / "build"
         remove(source)
         remove(root)
         copy_from_checkout([*PYTHON_FILES, *NATIVE_FILES, *TEST_FILES], source)
         self.channel.mkdir(exist_ok=True)
-        compiled = [name for name in needed if name != "python"]
+        cross = target != self.platform
         self.conda(
-            f"building {', '.join(compiled) or 'the Python layer'}",
+            f"building {', '.join(variants) or 'the Python layer'}" + (f" for {target}" if cross else ""),
             *("build", source / "recipe", "--override-channels", "--channel", "conda-forge"),
             *("--output-folder", self.channel, "--no-test", "--no-anaconda-upload", "--package-format", "2"),
             # The same paths every time, so that ccache compiles only the files that changed.
             *("--croot", root, "--no-build-id"),
-            APEX_VARIANTS=" ".join(compiled),
+            *(("--variants", f"{{target_platform: {target}}}") if cross else ()),
+            APEX_VARIANTS=" ".join(variants),
             CMAKE_CXX_COMPILER_LAUNCHER="ccache",
             CMAKE_CUDA_COMPILER_LAUNCHER="ccache",
             CCACHE_DIR=str(self.plain / "ccache"),
             CONDA_OVERRIDE_CUDA="13.0",  # compiling needs no driver, but a CUDA libtorch asks for one
         )
-        for name in needed:
-            stamps[name].save()
+
+    def repack(self, variants: list[str]) -> None:
+        """Makes wheels of the channel's packages for these variants, on every platform, or else of them all."""
+        self.make_tools()
+        command: list[str | Path] = [python_in(self.tools), CHECKOUT / "recipe/wheels.py", self.channel, self.index]
+        self.step("repacking as wheels", [*command, *variants], {**isolated(self.tools), "PYTHONUTF8": "1"})
 
     def newest_torch(self, variant: str) -> str:
         """A spec for it. Left to itself, the solver takes the newest Python and whichever torch that has."""
-        search = ["search", "--override-channels", "--channel", "conda-forge", f"pytorch=*={variant}_*"]
+        builds = "cpu_*" if variant == "cpu" else f"{variant[:6]}*"  # as in meta.yaml
+        search = ["search", "--override-channels", "--channel", "conda-forge", f"pytorch=*={builds}"]
         rows = [line.split() for line in self.conda("looking up pytorch", *search) if line.startswith("pytorch ")]
         return f"pytorch>={rows[-1][1]}"
 
@@ -264,15 +290,33 @@ class Workspace:
             filled.save()
 
 
-def build(variants: list[str]) -> int:
-    for variant in variants:
+def build(arguments: list[str], command: str = "build") -> int:
+    parser = argparse.ArgumentParser(prog=f"run.py {command}")
+    parser.add_argument("variants", nargs="*", metavar="VARIANT", help=f"any of {', '.join(OLDEST_DRIVER)}")
+    parser.add_argument("--platform", choices=PLATFORMS.values(), help="by default, this machine's")
+    options = parser.parse_intermixed_args(arguments)
+    for variant in options.variants:
         if variant not in OLDEST_DRIVER:
             raise Failure(f"there is no variant {variant!r}; choose from {', '.join(OLDEST_DRIVER)}")
     workspace = Workspace()
+    cross = options.platform not in (None, workspace.platform)
+    variants = options.variants or (["cpu"] if cross else runnable_variants())
+    for variant in variants if cross else ():
+        if WINDOWS or variant != "cpu":
+            raise Failure(
+                f"{variant} for {options.platform} cannot be built on {workspace.platform}: only Linux cross-compiles, "
+                f"and only cpu; run this on a {options.platform} machine"
+            )
     with workspace.locked():
-        workspace.build(variants or runnable_variants())
-    print(workspace.channel)
+        workspace.build(variants, options.platform)
+        if command == "wheel":
+            workspace.repack(options.variants)
+    print(workspace.index if command == "wheel" else workspace.channel)
     return 0
+
+
+def wheel(arguments: list[str]) -> int:
+    return build(arguments, "wheel")
 
 
 def execute(command: list[str]) -> int:
@@ -311,7 +355,7 @@ def demo(arguments: list[str]) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    commands = {"demo": demo, "test": test, "build": build, "exec": execute}
+    commands = {"demo": demo, "test": test, "build": build, "wheel": wheel, "exec": execute}
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0

@@ -1,4 +1,4 @@
-# Builds and tests all six packages, and indexes them as one conda channel.
+# Builds and tests all six packages, and indexes them as one conda channel and, repacked, as one index of wheels.
 name: packages
 
 on:
@@ -49,6 +49,7 @@ jobs:
     needs: build
     runs-on: ubuntu-24.04
     steps:
+      - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           pattern: packages-*
@@ -56,7 +57,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: tools
-          create-args: conda-index
+          create-args: conda-index conda-package-streaming
           condarc: "channels: [conda-forge]"
       - name: Index
         run: |
@@ -64,7 +65,12 @@ jobs:
           cp -r packages/*/linux-64 packages/*/win-64 packages/packages-ubuntu-24.04-cpu/noarch channel
           test "$(find channel -name 'apex-[0-9]*.conda' | wc -l)" -eq 6
           python -m conda_index channel
+          python recipe/wheels.py channel wheels
       - uses: actions/upload-artifact@v4
         with:
           name: channel
           path: channel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels
+          path: wheels

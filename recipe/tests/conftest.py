@@ -1,8 +1,12 @@
 """Tests of the packaging itself. `.ci/run` runs them, under a Python that has conda-build."""
 
+import contextlib
+import functools
+import http.server
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -39,3 +43,43 @@ def call():
         return done
 
     return call
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """Gives the URL of a folder."""
+
+    def serve(folder):
+        handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+        server = servers.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=server.serve_forever).start()
+        servers.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}"
+
+    with contextlib.ExitStack() as servers:
+        yield serve
+
+
+@pytest.fixture(scope="session")
+def render():
+    """The recipe's outputs on a builder, by name or, for apex's, by variant."""
+    from conda_build import api
+
+    @functools.cache
+    def render(builder, target=None, driver="13.0"):
+        platform, arch = builder.split("-")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("APEX_VARIANTS", raising=False)
+            patch.setenv("CONDA_OVERRIDE_CUDA", driver)
+            rendered = api.render(
+                str(CHECKOUT / "recipe"),
+                platform=platform,
+                arch=arch,
+                variants=target and {"target_platform": target},
+                finalize=False,
+                bypass_env_check=True,
+            )
+        outputs = [output for output, _, _ in rendered]
+        return {each.build_id().partition("_")[0] if each.name() == "apex" else each.name(): each for each in outputs}
+
+    return render

@@ -1,11 +1,8 @@
 """The built packages, and installing them as a user would. Needs `run.py build cpu cuda129` first."""
 
-import functools
-import http.server
 import json
 import re
 import sys
-import threading
 
 import pytest
 from conda_package_handling.api import extract
@@ -17,15 +14,6 @@ CONDA = [sys.executable, "-m", "conda"]
 
 def channels(channel):
     return ["--override-channels", "-c", channel, "-c", "conda-forge"]
-
-
-@pytest.fixture(scope="module")
-def served(workspace):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=workspace.channel)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +36,9 @@ def test_the_solver_follows_the_driver(workspace, call, tmp_path, driver, varian
 @pytest.mark.parametrize(
     ("source", "versions"), [("folder", ["python=3.14"]), ("http", ["python=3.10", "pytorch=2.10"])]
 )
-def test_it_installs_and_runs_with_no_compiler(workspace, served, call, tmp_path, source, versions):
+def test_it_installs_and_runs_with_no_compiler(workspace, serve, call, tmp_path, source, versions):
     prefix = tmp_path / "моя папка" / "среда"  # conda itself refuses a space in the last part
-    channel = {"folder": workspace.channel, "http": served}[source]
+    channel = serve(workspace.channel) if source == "http" else workspace.channel
     call(*CONDA, "create", "-y", "-p", prefix, *channels(channel), "apex", *versions, CONDA_OVERRIDE_CUDA="")
     assert not [path for path in (prefix / "bin").iterdir() if re.search(r"(gcc|g\+\+|nvcc|ninja)$", path.name)]
     report = call(run.python_in(prefix), "-m", "apex", cwd=tmp_path, PATH=str(prefix / "bin")).stdout
@@ -66,9 +54,15 @@ def test_a_cuda_package_is_small_and_holds_every_architecture(workspace, cuda_li
     assert b"variant=cuda129 driver=12.1 architectures=75,80,90,100,120;" in cuda_library.read_bytes()
 
 
+def test_the_toolkit_leaves_no_pin_on_a_cuda_package(workspace):
+    records = json.loads((workspace.channel / "linux-64/repodata.json").read_text())["packages.conda"]
+    depends = records[workspace.packages("cuda129")[0].name]["depends"]
+    assert sorted(spec for spec in depends if "cuda" in spec) == ["__cuda >=12.1", "pytorch >=2.10 cuda12*"]
+
+
 def test_the_library_needs_only_torchs_stable_abi(cuda_library, call):
     dynamic = call("readelf", "--dynamic", "--dyn-syms", "--wide", "--demangle", cuda_library).stdout
-    assert not re.findall(r"NEEDED.*(?:python|cudart|libcuda).*", dynamic)
+    assert not re.findall(r"NEEDED.*(?:python|cudart|libcuda|stdc).*", dynamic)
     assert re.findall(r"UND aoti_torch_\w+", dynamic)
     assert not re.findall(r"UND (?:c10::|at::|torch::|_?Py).*", dynamic)
     assert re.findall(r"Library r(?:un)?path: \[(.*)\]", dynamic) == ["$ORIGIN"]

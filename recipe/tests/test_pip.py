@@ -13,7 +13,8 @@ CONDA_COMMAND = "conda install -c CHANNEL -c conda-forge apex"
 
 @pytest.fixture
 def source(checkout, tmp_path):
-    return shutil.copytree(checkout, tmp_path / "мой клон", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    """Named apex, so that from the folder above Python could take it for the package."""
+    return shutil.copytree(checkout, tmp_path / "apex", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
 
 
 @pytest.mark.parametrize("way", ["folder", "git", "editable"])
@@ -33,18 +34,13 @@ def test_the_python_layer_installs_and_works(workspace, source, call, tmp_path, 
     installing = call(tools / "python", "-m", "pip", "install", "-v", *target, cwd=source, PATH=str(tools))
     assert CONDA_COMMAND not in installing.stdout + installing.stderr
 
-    if way == "editable":  # its import hook comes after the borrowed site-packages, which has apex too
-        program = "import sys; print(*(f.find_spec('amp_C').origin for f in sys.meta_path if 'Editable' in str(f)))"
-        assert (
-            call(tools / "python", "-c", program, cwd=tmp_path).stdout.strip() == f"{source}/apex/_extensions/amp_C.py"
-        )
-        return
     report = call(tools / "python", "-m", "apex", cwd=tmp_path, PATH=str(tools)).stdout
-    assert f"in {venv}" in report
+    home = source if way == "editable" else venv
+    assert f"apex 1.1.0 in {home}" in report
     assert "cpu: portable" in report
     assert f"`{CONDA_COMMAND}`" in report
     assert call(tools / "python", "-c", "import amp_C; print(amp_C.__file__)", cwd=tmp_path).stdout.startswith(
-        str(venv)
+        str(home)
     )
 
 

@@ -19,6 +19,9 @@ def run_py(checkout, call):
         (["test"], 1, "install Miniforge"),
         (["demo", "absent.txt"], 1, "cannot read absent.txt"),
         (["build", "cuda11"], 1, "choose from cpu, cuda129, cuda130"),
+        (["wheel", "cu130"], 1, "choose from cpu, cuda129, cuda130"),
+        (["build", "--platform", "win-64", "cuda130"], 1, "run this on a win-64 machine"),
+        (["wheel", "cpu", "--platform", "osx-arm64"], 2, "invalid choice: 'osx-arm64'"),
         (["exec"], 1, "exec needs a command"),
         (["tset"], 2, "there is no command 'tset'"),
     ],
@@ -57,24 +60,27 @@ def test_only_what_changed_is_rebuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("APEX_BUILD_HOME", str(tmp_path / "home"))
     workspace, builds = run.Workspace(), []
 
-    def conda(title, *arguments, APEX_VARIANTS, **variables):
-        builds.append(APEX_VARIANTS)
-        compiled = [f"linux-64/apex-1.1.0-{variant}_h0_0.conda" for variant in APEX_VARIANTS.split()]
+    def run_recipe(variants, target):
+        builds.append(" ".join([target, *variants]))
+        compiled = [f"{target}/apex-1.1.0-{variant}_h0_0.conda" for variant in variants]
         for name in ["noarch/apex-python-1.1.0-py_0.conda", *compiled]:
-            (workspace.channel / name).parent.mkdir(exist_ok=True)
+            (workspace.channel / name).parent.mkdir(parents=True, exist_ok=True)
             (workspace.channel / name).touch()
 
-    def builds_after_adding(name, variants):
+    def builds_after_adding(name, variants, target=None):
         (source / name).write_text("new")
         builds.clear()
-        workspace.build(variants)
+        workspace.build(variants, target)
         return builds
 
-    monkeypatch.setattr(workspace, "conda", conda)
-    assert builds_after_adding("README.md", ["cpu"]) == ["cpu"]
+    monkeypatch.setattr(workspace, "run_recipe", run_recipe)
+    monkeypatch.setattr(workspace, "conda", lambda title, command, *arguments: builds.append(command))
+    assert builds_after_adding("README.md", ["cpu"], "win-64") == ["linux-64", "win-64 cpu"]
+    assert builds_after_adding("README.md", ["cpu"]) == ["linux-64 cpu"]
     assert builds_after_adding("tests/test_new.py", ["cpu"]) == []
-    assert builds_after_adding("apex/.new.py.swp", ["cpu", "cuda130"]) == ["cuda130"]
-    assert builds_after_adding("apex/new.py", ["cpu"]) == [""]
+    assert builds_after_adding("apex/.new.py.swp", ["cpu", "cuda130"]) == ["linux-64 cuda130"]
+    assert builds_after_adding("apex/new.py", ["cpu"], "win-64") == ["linux-64"]
     assert workspace.packages("cuda130")
-    assert builds_after_adding("csrc/new.h", ["cpu"]) == ["cpu"]
+    assert builds_after_adding("csrc/new.h", ["cpu"]) == ["index", "linux-64 cpu"]
     assert not workspace.packages("cuda130")
+    assert not workspace.packages("cpu", "win-64")

@@ -444,3 +444,14 @@ def skips_as_torch_does(kind: type) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     return any((optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_global_step_hooks))
+
+
+def register_first_step_post_hook(optimizer: Any, hook: Callable[..., None]) -> Any:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def can_have_step_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that has skipped `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(optimizer, "_optimizer_step_post_hooks")

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -26,7 +27,7 @@ _TELLING_SETTINGS = (
 _DEFINING_SETTINGS = ("betas", "momentum", "grad_averaging", "norm_type")
 _ANY_SETTINGS = frozenset((*_TELLING_SETTINGS, *_DEFINING_SETTINGS, "eps"))
 
-_SAME_RUN = "load it into the model and the groups that it was saved with"
+_SAME_RUN = "load it into parameters of the shapes and the order that it was saved with"
 _DAMAGED = "the checkpoint is damaged or its run had diverged, so use an earlier one"
 
 
@@ -175,11 +176,16 @@ _TORCHS_STATE = {
 }
 
 
-def check_foreign(owner: str, saved: Any, optimizer: Any) -> None:
-    """For an optimizer inside amp or a wrapper. Ours check for themselves, and of others' state nothing is known."""
-    groups = checked_groups(owner, saved, optimizer.param_groups)
-    if (needed := _TORCHS_STATE.get(type(optimizer))) is None:
-        return
+def checking(owner: str, optimizer: Any) -> AbstractContextManager[Any]:
+    """Has an optimizer of torch.optim check what it loads. Ours do so anyway, and others' forms are unknown."""
+    optimizer = getattr(optimizer, "optim", optimizer)  # LARC's
+    if type(optimizer) not in _TORCHS_STATE:
+        return nullcontext()
+    return optimizer.register_load_state_dict_pre_hook(functools.partial(_check_torchs, owner))
+
+
+def _check_torchs(owner: str, optimizer: Any, saved: Any) -> None:
+    groups, needed = checked_groups(owner, saved, optimizer.param_groups), _TORCHS_STATE[type(optimizer)]
     for number, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         where = f"{owner}, group {number} of the checkpoint"
         check_keys(owner, group, ("lr",), f"group {number} of the checkpoint")

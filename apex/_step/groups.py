@@ -78,7 +78,7 @@ class Distinct:
             first, second = sorted(ids.index(id(param)) for param in pair)
             raise RuntimeError(
                 f"{self._owner}: parameters {first} and {second} of group {number} share memory, so their updates"
-                " would race; tie them as one Parameter, or put them in different groups"
+                " would race; tie them by using one Parameter in both places"
             )
         if len(distinct) == len(ids):
             self._sound[number] = ids

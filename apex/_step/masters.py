@@ -1,36 +1,13 @@
 """Keeps master weights from overwriting weights that were changed behind the optimizer's back."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
 from apex import _torch
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._step.state import is_capturing
-
-
-class _Capture(threading.local):
-    is_guarded = False
-
-
-_capture = _Capture()
-
-
-@contextlib.contextmanager
-def guarded_capture() -> Iterator[None]:
-    """For a graph whose owner looks for changed weights before each replay, so that the graph itself need not."""
-    before, _capture.is_guarded = _capture.is_guarded, True
-    try:
-        yield
-    finally:
-        _capture.is_guarded = before
-
-
-def is_unguarded_capture(weight: Tensor) -> bool:
-    return is_capturing(weight) and not _capture.is_guarded
+from apex._step.state import is_capturing, overlapping
 
 
 @outside_graphs
@@ -44,6 +21,15 @@ def _describe(row: int, column: int) -> str:
     return f"apex: {('the weight', 'the master')[column]} of changed parameter {row}"
 
 
+def check_separate(owner: str, params: Iterable[Tensor]) -> None:
+    """Of two masters for the same memory, each would overwrite the other's update."""
+    if pair := overlapping([param for param in dict.fromkeys(params) if param.requires_grad]):
+        raise RuntimeError(
+            f"{owner}: two parameters, of shapes {tuple(pair[0].shape)} and {tuple(pair[1].shape)}, share memory, and"
+            " their master weights would not; tie them by using one Parameter in both places"
+        )
+
+
 class Watch:
     """Sees writes to weights without reading them, by their version counters and addresses.
 
@@ -52,6 +38,8 @@ class Watch:
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[int, int]] = {}
+        #: Set while a graph is captured whose owner calls `follow` before each replay, so that the graph need not.
+        self.is_guarded = False
 
     def note(self, weights: Sequence[Tensor]) -> None:
         """These weights now agree with their masters."""
@@ -71,7 +59,7 @@ class Watch:
         self, weights: Sequence[Tensor], master_of: Callable[[Tensor], Tensor | None], for_replays: bool = False
     ) -> None:
         """Brings changed weights into their masters. With `for_replays`, a graph being captured compares them all."""
-        if for_replays and weights and is_unguarded_capture(weights[0]):
+        if for_replays and weights and is_capturing(weights[0]) and not self.is_guarded:
             changed = weights
         elif not (changed := self.changed(weights)):
             return

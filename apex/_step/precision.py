@@ -4,16 +4,18 @@ A rule sees plain columns. A new format, such as one with a scale per block, say
 checkpoint of it must hold, and which columns the engine gets.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_, itemgetter
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from apex._step import checkpoints
 from apex._step.groups import Group
+from apex._step.masters import Watch
 from apex._step.state import HALF_DTYPES, MASTER, REMAINDER, State, check_not_capturing, placed, wide_dtype
 
 Bf16Mode = Literal["nearest", "remainder", "stochastic"]
@@ -32,10 +34,35 @@ class Precision:
     #: Per-element state, and whether each is kept in fp32 even beside a plain 16-bit parameter.
     _moment_widths: ClassVar[Mapping[str, bool]]
 
+    param_groups: list[Group]
+    state: Any
     master_weights: bool
     bf16_mode: str
     #: bf16 in a class that offers narrow moments and was asked for them.
     moment_dtype = torch.float32
+
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
+    def refresh_masters(self) -> None:
+        """Brings the model's weights into their masters, after a change that torch does not record.
+
+        An in-place operation on `param.data` is one, and so is a collective such as `broadcast`.
+        """
+        self._watch.forget()
+        self._follow_weights()
+
+    def _follow_weights(self) -> None:
+        if self.master_weights:
+            self._watch.follow([p for group in self.param_groups for p in group["params"]], self._existing_master)
+
+    def _note_weights(self) -> None:
+        if self.master_weights:
+            self._watch.note([param for group in self.param_groups for param in group["params"]])
+
+    def _existing_master(self, param: Tensor) -> Tensor | None:
+        return self.state.get(param, {}).get(MASTER)
 
     def _moment_keys(self, group: Group) -> Sequence[str]:
         return list(self._moment_widths)

@@ -33,11 +33,15 @@ def check_not_capturing(owner: str, param: Tensor) -> None:
         )
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its address means anything: not if it is a wrapper, sparse, lazy, on the meta device, or freed."""
+    is_plain = owns_memory(type(tensor)) and tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
+    return is_plain and tensor.untyped_storage().data_ptr() != 0
+
+
 def overlapping(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
     """Two dense tensors that share an element, if there are any."""
-    plain = (tensor for tensor in tensors if owns_memory(type(tensor)) and tensor.layout == torch.strided)
-    # One without memory of its own has an address near zero, as all of its kind do.
-    dense = (tensor for tensor in plain if tensor.untyped_storage().data_ptr() and layout.is_dense(tensor))
+    dense = (tensor for tensor in tensors if has_memory(tensor) and layout.is_dense(tensor))
     for first, second in itertools.pairwise(sorted(filter(Tensor.numel, dense), key=Tensor.data_ptr)):
         if first.device == second.device and second.data_ptr() < first.data_ptr() + first.nbytes:
             return first, second

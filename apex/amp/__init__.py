@@ -1,5 +1,6 @@
 """Mixed precision: `initialize`, then `scale_loss` around backward. See docs/guide/mixed-precision.md."""
 
+from apex.amp import lists
 from apex.amp._amp_state import _amp_state, master_params
 from apex.amp.amp import (
     float_function,
@@ -20,6 +21,7 @@ __all__ = [
     "half_function",
     "init",
     "initialize",
+    "lists",
     "load_state_dict",
     "master_params",
     "promote_function",

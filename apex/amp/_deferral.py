@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
+from apex import _torch
 from apex._ops.multi_tensor.table import Scalar
 from apex.amp import _gradients
 
@@ -29,7 +30,7 @@ _open: list["Deferral"] = []
 _lock = threading.RLock()  # backward has a thread for each device
 
 
-@torch._disable_dynamo
+@_torch.disable_compiler
 def settle_all() -> None:
     """Makes every promised gradient."""
     with _lock:
@@ -67,7 +68,7 @@ class _WatchedGrad(Tensor):
 def can_defer(rows: list[Row]) -> bool:
     """Not for a view, such as one of DistributedDataParallel's buckets: its memory can be reached unseen."""
     grads = (grad for _, _, grad in rows if grad is not None)
-    return all(type(grad) is Tensor and _gradients.is_regular(grad) and not grad._is_view() for grad in grads)
+    return all(type(grad) is Tensor and _gradients.is_regular(grad) and not _torch.is_view(grad) for grad in grads)
 
 
 class Deferral:

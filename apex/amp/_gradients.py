@@ -40,7 +40,7 @@ def check(grads: Sequence[Tensor], flag: Tensor) -> None:
 
 def check_any(grad: Tensor, flag: Tensor) -> None:
     """For a gradient of any kind."""
-    values = grad.detach() if grad.layout is torch.strided else grad.detach().to_sparse_coo()._values()
+    values = grad.detach() if grad.layout is torch.strided else grad.detach().to_sparse_coo().coalesce().values()
     flag.masked_fill_(~values.isfinite().all().to(flag.device), 1)
 
 

@@ -3,17 +3,19 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from apex._step.state import HALF_DTYPES
+from apex._step.state import HALF_DTYPES, has_memory, overlapping
 from apex.amp import _casts
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_wide_copies: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
@@ -32,11 +34,24 @@ def convert_network(network: _Module, dtype: torch.dtype) -> _Module:
 
 
 def convert(network: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
-    for module in network.modules():
-        if not (keep_batchnorm and is_affine_batchnorm(module)):
-            convert_module(module, dtype)
+    modules = [module for module in network.modules() if not (keep_batchnorm and is_affine_batchnorm(module))]
+    _convert_tied(dict.fromkeys(tensor for module in modules for _, tensor in named_tensors(module, False)), dtype)
+    for module in modules:
+        convert_module(module, dtype)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+
+
+def _convert_tied(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Tensors that are tied by their memory, and not by being one object, would part if each were cast alone."""
+    by_storage: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if has_memory(tensor) and tensor.is_floating_point() and tensor.dtype != dtype:
+            by_storage.setdefault((tensor.untyped_storage().data_ptr(), tensor.dtype), []).append(tensor)
+    for tied in filter(overlapping, by_storage.values()):
+        whole = tied[0].new_empty(0).set_(tied[0].untyped_storage()).to(dtype)
+        for tensor in tied:
+            tensor.data = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def is_affine_batchnorm(module: nn.Module) -> bool:
@@ -63,7 +78,18 @@ def _widen(module: nn.Module, saved: dict[str, Any], prefix: str, metadata: Any)
         value = saved.get(prefix + name)
         # With keep_vars=True the caller, such as the tracer, wants the live tensor.
         if isinstance(value, Tensor) and value is not live and value.dtype in HALF_DTYPES:
-            saved[prefix + name] = value.float()
+            saved[prefix + name] = _widened(value, saved)
+
+
+def _widened(value: Tensor, saved: dict[str, Any]) -> Tensor:
+    """The names of a tied weight get one copy, by which those who save or load the dict know that it is tied."""
+    if not has_memory(value):
+        return value.float()
+    key = id(saved), value.data_ptr(), value.shape, value.stride()
+    wide = _wide_copies.get(key)
+    if wide is None or not any(wide is other for other in saved.values()):  # else it is an earlier dict's
+        wide = _wide_copies[key] = value.float()
+    return wide
 
 
 def _cast_leaf(dtype: torch.dtype, value: Any) -> Any:

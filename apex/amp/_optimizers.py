@@ -8,9 +8,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from apex import _torch
+from apex._step import checkpoints
 from apex._step.request import Request
 from apex.amp import _casts, _deferral, _masters
 from apex.amp._stash import Stash, finish
@@ -28,15 +29,15 @@ class _ClosureOverflowed(Exception):
 def attach(optimizer: Any, has_masters: bool) -> None:
     optimizer._amp_stash = stash = Stash(optimizer, has_masters)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.prepare_masters
-    overrides: dict[str, Method] = {"step": _step, "zero_grad": _zero_grad}
+    overrides: dict[str, Method] = {"step": _step, "zero_grad": _zero_grad, "load_state_dict": _load}
     if stash.is_fused:
         overrides["_fused_step"] = _fused_update
     if has_masters:
-        optimizer._master_params_to_model_params = stash.copy_masters_to_model
-        overrides |= {"add_param_group": _add_param_group, "state_dict": _save, "load_state_dict": _load}
+        optimizer._master_params_to_model_params = stash._copy_to_model
+        optimizer.refresh_masters = stash.refresh_masters
+        overrides |= {"add_param_group": _add_param_group, "state_dict": _save}
     for name, override in overrides.items():
-        # As in torch.optim, this is torch.compiler.disable without its slow import.
-        _shadow(stash, name, torch._disable_dynamo(override))
+        _shadow(stash, name, _torch.disable_compiler(override))
 
 
 def _shadow(stash: Stash, name: str, override: Method) -> None:
@@ -72,6 +73,7 @@ def _foreign_step(
     stash: Stash, original: Method, closure: Method | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     def must_skip() -> bool:
+        stash.settle_held_back()
         skip = stash.already_patched
         stash.take_skip()
         return skip
@@ -90,23 +92,24 @@ def _foreign_step(
         args = (guarded_closure, *args[1:])
     elif closure is not None:
         kwargs = {**kwargs, "closure": guarded_closure}
+    stash.follow_before_update()
     try:
-        result = original(*args, **kwargs)
+        return stash._step_and_copy(lambda: original(*args, **kwargs))
     except _ClosureOverflowed as overflow:
         return overflow.args[0]
-    stash.copy_masters_to_model()
-    return result
 
 
 def _fused_update(stash: Stash, original: Method, request: Request) -> None:
     """The innermost part of our own step: it comes after the closure, and after every hook that may read gradients."""
+    stash.settle_held_back()
     skip = stash.take_skip()
     if skip is not None and not is_on_host(skip):
         request = request._replace(skip=skip if request.skip is None else skip + request.skip)
     elif skip:
         return
+    stash.follow_before_update()
     stash.take_fused_step(original, request)
-    stash.note_agreement()
+    stash._note_weights()
 
 
 def is_on_host(flag: Tensor) -> bool:
@@ -121,6 +124,7 @@ def _zero_grad(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> Any
         stash.forget_earlier_grads()
     else:
         stash.forget_scaled_grads()
+    stash.forget_held_back()
     return result
 
 
@@ -139,18 +143,15 @@ def _save(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> dict[str
     saved = original(*args, **kwargs)
     if masters := stash.all_fp32_from_fp16_params:
         saved[MASTERS_KEY] = [master.detach() for master in masters]
+        saved.update(stash._saved_places())
     return saved
 
 
 def _load(stash: Stash, original: Method, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    # torch casts state to its parameter's dtype, so the masters must exist now, though the model may be loaded later.
-    stash._make_masters()
-    stash.doubt_agreement()
-    state_dict = dict(state_dict)
-    saved, masters = state_dict.pop(MASTERS_KEY, None), stash.all_fp32_from_fp16_params
-    if saved is not None:
-        _masters.check_saved("amp", saved, masters)
-    result = original(state_dict, *args, **kwargs)
-    if saved is not None:
-        _masters.restore(saved, masters)
-    return result
+    if not stash.has_masters:
+        with checkpoints.checking("amp", stash.optimizer):
+            return original(state_dict, *args, **kwargs)
+    checkpoints.check_keys("amp", state_dict, ())
+    inner = dict(state_dict)
+    saved, places = inner.pop(MASTERS_KEY, None), inner.pop(_masters.PLACES_KEY, None)
+    return stash._load("amp", lambda: original(inner, *args, **kwargs), inner, saved, places)

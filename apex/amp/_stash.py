@@ -1,15 +1,16 @@
 """An optimizer's `_amp_stash`: carries its gradients from a scaled backward pass to the step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor.table import Scalar
 from apex._step.request import Request
-from apex._step.state import HALF_DTYPES
-from apex.amp import _deferral, _gradients, _overflow_log
+from apex._step.state import HALF_DTYPES, is_capturing
+from apex.amp import _deferral, _gradients, _overflow_log, _replicas
 from apex.amp._amp_state import master_params
 from apex.amp._masters import MasterWeights
 from apex.amp.scaler import LossScaler
@@ -41,8 +42,14 @@ class Stash(MasterWeights):
         self._hooked: set[Tensor] = set()
         #: True on the device if the next step must be skipped.
         self._skip: Tensor | None = None
-        #: Per master, its model parameter's version when the two last agreed.
-        self._versions: list[int] = []
+        #: Whether the gradients include a pass that DistributedDataParallel has yet to average.
+        self._is_held_back = False
+        #: The scales of such passes, whose updates wait until the ranks see the same overflows.
+        self._owed: dict[LossScaler, Scaling] = {}
+        #: Whether the model's gradients include the earlier ones, during a pass that follows such a one.
+        self._is_folded = False
+        #: Whether the graph being captured already compares the weights with their masters.
+        self._graph_follows = False
 
     @property
     def params_have_scaled_gradients(self) -> bool:
@@ -70,29 +77,25 @@ class Stash(MasterWeights):
         self.lazy_init_called = True
         if not self.has_masters:
             return
-        with torch.no_grad():
-            for index, (master, model) in enumerate(self._model_of.items()):
-                if index >= len(self._versions) or model._version != self._versions[index]:
-                    master.copy_(master.where(master.to(model.dtype) == model, model))
+        self._follow_weights()
         self._make_masters()
-        self.note_agreement()
 
-    def note_agreement(self) -> None:
-        self._versions = [model._version for model in self._model_of.values()]
+    def follow_before_update(self) -> None:
+        """A graph compares at its backward pass, where it has one, so as to keep what is then written to masters."""
+        self._follow_weights(for_replays=not self._graph_follows)
+        self._graph_follows = False
 
-    def doubt_agreement(self) -> None:
-        self._versions = []
-
-    def copy_masters_to_model(self) -> None:
-        self._copy_to_model()
-        self.note_agreement()
-
-    @torch._disable_dynamo
+    @_torch.disable_compiler
     def begin(self, scaling: Scaling, claimed: set[int]) -> None:
         """Before backward. `claimed` collects parameters' ids, so that one in two optimizers is unscaled once."""
         if self.scaling is None:
             self.prepare_masters()
             self._set_grads_aside(claimed)
+            if self._master_of and is_capturing(next(iter(self._master_of))):
+                self._follow_weights(for_replays=True)
+                self._graph_follows = True
+            if self._is_held_back:
+                self._fold_earlier_grads(scaling.scale)
         elif (self.scaling.scaler, self.scaling.revision) != (scaling.scaler, scaling.revision):
             # Delayed gradients are about to be joined by others, with a scale that may differ.
             _gradients.multiply((model for _, model, _ in self._earlier), scaling.scale / self.scaling.scale)
@@ -105,10 +108,22 @@ class Stash(MasterWeights):
                 continue
             claimed.add(id(owner))
             model, earlier = models.get(owner, owner) if models else owner, owner.grad
-            if model is owner and earlier is not None and earlier._is_view():
+            if model is owner and earlier is not None and _torch.is_view(earlier):
                 earlier = earlier.clone()  # DistributedDataParallel is about to reuse the bucket that it lies in
             model.grad = None
             self._earlier.append((owner, model, earlier))
+
+    def _fold_earlier_grads(self, scale: Scalar) -> None:
+        """Scales them back into the model, where DistributedDataParallel will find them."""
+        rows = []
+        for _, model, earlier in self._earlier:
+            if earlier is not None and _gradients.is_regular(earlier):
+                model.grad = torch.empty_like(model)
+                rows.append((earlier, model.grad))
+            elif earlier is not None:
+                model.grad = (earlier * scale).to(model.dtype)
+        _gradients.scale(rows, scale)
+        self._is_folded = True
 
     def abandon(self) -> None:
         """After a failed backward pass, puts back the gradients from before it."""
@@ -121,10 +136,25 @@ class Stash(MasterWeights):
         self._earlier = [(owner, model, None) for owner, model, _ in self._earlier]
 
     def forget_scaled_grads(self) -> None:
-        self.scaling, self._earlier = None, []
+        self.scaling, self._earlier, self._is_folded = None, [], False
+
+    def forget_held_back(self) -> list[Scaling]:
+        """Returns the passes whose scales are still to be updated."""
+        owed, self._owed, self._is_held_back = list(self._owed.values()), {}, False
+        return owed
+
+    def settle_held_back(self) -> None:
+        """Before a step on gradients that were never averaged."""
+        if self._is_held_back and (owed := self.forget_held_back()):
+            flag = torch.zeros_like(owed[0].scaler._overflow_buf)
+            _gradients.multiply(dict.fromkeys(master_params(self.optimizer)), 1.0, flag)
+            _update_scales([self], owed, flag)
 
     def _unscale(self, scale: Scalar, flag: Tensor | None, may_defer: bool) -> None:
         rows = [(owner, model, model.grad) for owner, model, _ in self._earlier]
+        if self._is_folded:
+            self.forget_earlier_grads()
+            self.drop_master_grads()
         # A master's earlier gradient never left it, and may have been changed or dropped there.
         earlier = [grad if owner is model else owner.grad for owner, model, grad in self._earlier]
         self.forget_scaled_grads()
@@ -169,16 +199,32 @@ class Stash(MasterWeights):
             master.grad = None
 
 
-@torch._disable_dynamo
+@_torch.disable_compiler
 def finish(stashes: Sequence[Stash], scaling: Scaling, update_scale: bool = True) -> None:
     """After backward: unscales and checks the gradients, then updates the scale and arranges any skip."""
     scaler, flag = scaling.scaler, None
     if scaler.dynamic:
         scaler.clear_overflow_state()
         flag = scaler._overflow_buf
+    params = (model for stash in stashes for _, model, _ in stash._earlier)
+    is_held_back = _replicas.may_hold_back(params)
     for stash in stashes:
         stash._unscale(scaling.scale, flag, may_defer=len(stashes) == 1)  # several might share a parameter
-    if update_scale and (overflow := scaler._advance()) is not None:
-        _overflow_log.record(scaling.loss_id, overflow, scaler._scale)
+    due = {scaler: scaling} if update_scale and scaler.dynamic else {}
+    if is_held_back:
         for stash in stashes:
-            stash._skip = overflow if stash._skip is None else stash._skip.to(overflow.device) | overflow
+            stash._is_held_back = True
+            stash._owed |= due
+    else:
+        owed = {each.scaler: each for stash in stashes for each in stash.forget_held_back()}
+        _update_scales(stashes, (owed | due).values(), flag)
+
+
+def _update_scales(stashes: Sequence[Stash], scalings: Iterable[Scaling], flag: Tensor | None) -> None:
+    for scaler, loss_id, *_ in scalings:
+        if flag is not None and flag is not scaler._overflow_buf:
+            scaler._overflow_buf.copy_(flag)
+        if (overflow := scaler._advance()) is not None:
+            _overflow_log.record(loss_id, overflow, scaler._scale)
+            for stash in stashes:
+                stash._skip = overflow if stash._skip is None else stash._skip.to(overflow.device) | overflow

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from apex._step import checkpoints, masters
 from apex._step.state import HALF_DTYPES
-from apex.amp import _casts, _deferral, _models, _optimizers, _overflow_log
-from apex.amp._amp_state import _amp_state, maybe_print, warn_or_err
-from apex.amp._properties import Properties, check_dtype, positive, properties_of
+from apex.amp import _casts, _deferral, _models, _optimizers, _overflow_log, _overrides, _replicas
+from apex.amp._amp_state import _amp_state, master_params, maybe_print, warn_or_err
+from apex.amp._properties import Properties, check_dtype, properties_of
 from apex.amp.handle import AmpHandle, NoOpHandle
 from apex.amp.scaler import LossScaler
 
@@ -68,16 +69,19 @@ def initialize(
     model_list, optimizer_list = _checked_models(models), _checked_optimizers(optimizers)
     bounds: dict[str, Any] = {"min_loss_scale": min_loss_scale, "max_loss_scale": max_loss_scale}
     scalers = [LossScaler(properties.loss_scale, **bounds) for _ in range(num_losses)]
+    if properties.master_weights:
+        masters.check_separate("amp.initialize", (param for each in optimizer_list for param in master_params(each)))
 
     _start_afresh(properties, scalers, verbosity)
+    _replicas.watch(model_list)
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     lines = (f"  {name:<22}: {value}" for name, value in properties.options.items())
     maybe_print("\n".join([f"Selected optimization level {opt_level}", *lines]), rank0=True)
 
     weights_dtype, casts_dtype = _dtypes_of(properties)
+    if weights_dtype:  # together, since they may share weights
+        _models.convert(nn.ModuleList(model_list), weights_dtype, bool(properties.keep_batchnorm_fp32))
     for model in model_list:
-        if weights_dtype:
-            _models.convert(model, weights_dtype, bool(properties.keep_batchnorm_fp32))
         if weights_dtype in HALF_DTYPES:
             _models.save_in_fp32(model)
         outputs_dtype = cast_model_outputs or (torch.float32 if weights_dtype else None)
@@ -88,7 +92,7 @@ def initialize(
         _optimizers.attach(optimizer, bool(properties.master_weights))
     if casts_dtype:
         _amp_state.handle = AmpHandle(properties.loss_scale)
-        _casts.switch_on(_device_types(model_list), casts_dtype)
+        _overrides.switch_on(_device_types(model_list), casts_dtype)
     return given
 
 
@@ -123,7 +127,7 @@ def _checked_models(models: Any) -> list[nn.Module]:
         kind = type(model).__name__
         if not isinstance(model, nn.Module):
             raise TypeError(f"amp.initialize: a model is a {kind}; pass a torch.nn.Module, or a list of them")
-        if isinstance(model, nn.DataParallel) or _is_named(model, "DistributedDataParallel"):
+        if isinstance(model, nn.DataParallel) or _replicas.is_named(model, "DistributedDataParallel"):
             raise RuntimeError(f"amp.initialize: the model is inside {kind}; call amp.initialize first, then wrap it")
         halved = next(((name, t.dtype) for name, t in _models.named_tensors(model) if t.dtype in HALF_DTYPES), None)
         if halved and not _amp_state.allow_incoming_model_not_fp32:
@@ -140,7 +144,7 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     for index, optimizer in enumerate(listed):
         kind = type(optimizer).__name__
-        if _is_named(optimizer, "FP16_Optimizer"):
+        if _replicas.is_named(optimizer, "FP16_Optimizer"):
             raise RuntimeError(f"amp.initialize: amp does the work of {kind}; pass the optimizer without that wrapper")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
@@ -151,11 +155,6 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
                 f"amp.initialize: this {kind} has been passed before; pass each optimizer once, or build a new one"
             )
     return listed
-
-
-def _is_named(value: Any, name: str) -> bool:
-    """By name, since several packages have such a class, some of which import this one."""
-    return any(base.__name__ == name for base in type(value).__mro__)
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -172,11 +171,18 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
         raise RuntimeError("amp.load_state_dict came before amp.initialize, which makes the scalers; call it after")
     if not _amp_state.opt_properties.enabled:
         return
+    checkpoints.check_keys("amp.load_state_dict", state_dict, ())
     if unexpected := [key for key in state_dict if "loss_scaler" not in str(key)]:
         raise RuntimeError(f"amp.load_state_dict: unexpected keys {unexpected}; pass what amp.state_dict() returned")
-    values = [(positive("loss_scale", each["loss_scale"]), int(each["unskipped"])) for each in state_dict.values()]
+    values = [_checked_scaler(f"amp.load_state_dict, {name}", saved) for name, saved in state_dict.items()]
     scalers = _amp_state.loss_scalers
     if len(values) != len(scalers):
         print(f"Warning: the checkpoint has {len(values)} loss scalers, and amp.initialize made {len(scalers)}")
     for scaler, (scale, unskipped) in zip(scalers, values, strict=False):
         scaler._loss_scale, scaler._unskipped = scale, unskipped
+
+
+def _checked_scaler(owner: str, saved: Any) -> tuple[float, int]:
+    checkpoints.check_keys(owner, saved, ("loss_scale", "unskipped"))
+    scale = checkpoints.checked_positive(owner, saved["loss_scale"], "loss_scale")
+    return scale, checkpoints.checked_count(owner, saved["unskipped"], "the checkpoint's unskipped")

@@ -1,5 +1,6 @@
 """What the two FP16_Optimizer classes share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -23,3 +24,10 @@ class OptimizerWrapper:
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         self.optimizer.param_groups = groups
+
+
+def checked_lists(saved: Any, key: str) -> Sequence[Sequence[Any]]:
+    """A checkpoint's masters."""
+    if not (isinstance(saved, Sequence) and all(isinstance(group, Sequence) for group in saved)):
+        raise ValueError(f"FP16_Optimizer: the checkpoint's {key} is no list for each group; pass it as it was saved")
+    return saved

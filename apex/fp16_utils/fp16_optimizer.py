@@ -9,10 +9,15 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
+from apex import _torch
+from apex._step import checkpoints, masters
+from apex._step.state import HALF_DTYPES
 from apex.amp import _gradients, _masters
 from apex.amp._amp_state import master_params
 from apex.amp.scaler import LossScaler
-from apex.fp16_utils._wrapper import OptimizerWrapper
+from apex.fp16_utils._wrapper import OptimizerWrapper, checked_lists
+
+_NAME = "FP16_Optimizer"
 
 
 class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
@@ -47,6 +52,7 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
         #: For each parameter without a master, the gradient that was unscaled in place, and its version then.
         self._unscaled: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         super().__init__(init_optimizer)
+        masters.check_separate(_NAME, (param for param in master_params(self) if param.dtype in HALF_DTYPES))
         self._make_masters()
         self.maybe_print(
             f"FP16_Optimizer: {len(self._model_of)} 16-bit parameters have masters,"
@@ -110,10 +116,10 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
         if param.grad is None or param not in self._unscaled:
             return False
         grad, version = self._unscaled[param]
-        return grad() is param.grad and version == param.grad._version
+        return grad() is param.grad and version == _torch.version(param.grad)
 
     def _note_unscaled(self, params: list[Tensor]) -> None:
-        self._unscaled = {p: (weakref.ref(p.grad), p.grad._version) for p in params if p.grad is not None}
+        self._unscaled = {p: (weakref.ref(p.grad), _torch.version(p.grad)) for p in params if p.grad is not None}
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
         """Clips the unscaled gradients and returns their norm, or -1 after an overflow."""
@@ -136,12 +142,12 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
             print(f"Gradient overflow.  Skipping step, reducing loss scale to {self.loss_scale}")
             self.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
             return None
+        self._follow_weights(for_replays=True)
+        arguments = () if closure is None else (lambda: self._evaluate(closure),)
         try:
-            result = self.optimizer.step() if closure is None else self.optimizer.step(lambda: self._evaluate(closure))
+            return self._step_and_copy(lambda: self.optimizer.step(*arguments))
         finally:
             self.first_closure_call_this_step, self._grads_scale = True, None
-        self._copy_to_model()
-        return result
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         if not self.first_closure_call_this_step:
@@ -149,6 +155,7 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
         self.first_closure_call_this_step = False
         while True:
             scale, loss = self.loss_scale, closure()
+            self._follow_weights()
             if not self.overflow:
                 return loss
             if self.loss_scale >= scale:
@@ -166,14 +173,21 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
             "first_closure_call_this_step": self.first_closure_call_this_step,
             "optimizer_state_dict": self.optimizer.state_dict(),
             "fp32_from_fp16": [[master.detach() for master in group] for group in self.fp32_from_fp16_groups],
+            **self._saved_places(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the scaler, the optimizer and the masters. The model has its own `load_state_dict`."""
-        saved = [master for group in state_dict["fp32_from_fp16"] for master in group]
-        _masters.check_saved("FP16_Optimizer", saved, self.all_fp32_from_fp16_params)
-        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        _masters.restore(saved, self.all_fp32_from_fp16_params)
-        self.loss_scaler = copy.copy(state_dict["loss_scaler"])
+        keys = "dynamic_loss_scale", "overflow", "first_closure_call_this_step", "optimizer_state_dict"
+        checkpoints.check_keys(_NAME, state_dict, ("loss_scaler", "fp32_from_fp16", *keys))
+        scaler, inner, groups = (state_dict[key] for key in ("loss_scaler", "optimizer_state_dict", "fp32_from_fp16"))
+        if not isinstance(scaler, LossScaler):
+            raise ValueError(f"{_NAME}: the checkpoint's loss_scaler is {scaler!r}; pass what state_dict() returned")
+        checkpoints.checked_positive(_NAME, scaler.loss_scale(), "loss scale")
+        checkpoints.checked_count(_NAME, scaler._unskipped, "the checkpoint's count of unskipped steps")
+        saved = [master for group in checked_lists(groups, "fp32_from_fp16") for master in group]
+        places = state_dict.get(_masters.PLACES_KEY)
+        self._load(_NAME, lambda: self.optimizer.load_state_dict(inner), inner, saved, places)
+        self.loss_scaler = copy.copy(scaler)
         self.dynamic_loss_scale, self.overflow = state_dict["dynamic_loss_scale"], bool(state_dict["overflow"])
         self.first_closure_call_this_step = state_dict["first_closure_call_this_step"]

@@ -13,7 +13,7 @@ from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step
-from apex._step import count, groups, precision, scaler
+from apex._step import count, groups, masters, precision, scaler
 from apex._step.groups import Group, Params
 from apex._step.precision import Bf16Mode
 from apex._step.request import Request, judge
@@ -98,6 +98,13 @@ class FusedOptimizer(UpstreamOptimizer):
             if self._rounds_stochastically():
                 param_group.setdefault("rounding_seed", self.defaults["rounding_seed"] + (len(self.param_groups) << 32))
         super().add_param_group(param_group)
+        if self.master_weights and len(self.param_groups) > 1:  # within a group, the step finds them
+            params = (param for group in self.param_groups for param in group["params"])
+            try:
+                masters.check_separate(type(self).__name__, filter(self._has_master, params))
+            except RuntimeError:
+                self.param_groups.pop()
+                raise
         # A group copied from another must not share the tensors that steps and schedulers change in place.
         *others, group = self.param_groups
         rate = group["lr"]
@@ -140,6 +147,8 @@ class FusedOptimizer(UpstreamOptimizer):
         store_grad = request.scale is not None and request.stores_gradients and not limit
         prepared = (self._prepare(number, group, request, store_grad) for number, group in enumerate(self.param_groups))
         jobs = [job for job in prepared if job]
+        if jobs and is_capturing(jobs[0].params[0]):
+            self._was_captured = True
         mastered = (
             [param for job in jobs for param in job.params] if self.master_weights and not request.outputs else []
         )

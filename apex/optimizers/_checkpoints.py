@@ -1,6 +1,5 @@
 """Saving, loading and copying, the same for every fused optimizer."""
 
-import functools
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +8,6 @@ from torch.optim import Optimizer
 
 from apex._step import checkpoints, count, groups
 from apex._step.groups import Group
-from apex._step.masters import Watch
 from apex._step.precision import Precision
 from apex._step.state import MASTER, State
 
@@ -27,25 +25,8 @@ class CheckpointedOptimizer(Precision, Optimizer):
     _torchs_setting: ClassVar[str | None] = None
 
     capturable: bool
-
-    @functools.cached_property
-    def _watch(self) -> Watch:
-        return Watch()
-
-    def refresh_masters(self) -> None:
-        """Brings the model's weights into their masters, after a change that torch does not record.
-
-        An in-place operation on `param.data` is one, and so is a collective such as `broadcast`.
-        """
-        self._watch.forget()
-        self._follow_weights()
-
-    def _follow_weights(self) -> None:
-        if self.master_weights:
-            self._watch.follow([p for group in self.param_groups for p in group["params"]], self._existing_master)
-
-    def _existing_master(self, param: Tensor) -> Tensor | None:
-        return self.state.get(param, {}).get(MASTER)
+    #: Whether a CUDA graph holds the addresses of the state.
+    _was_captured = False
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name in self._pickled_attributes}
@@ -60,8 +41,9 @@ class CheckpointedOptimizer(Precision, Optimizer):
         # torch would cast all state to the parameter's dtype. So it loads the groups alone, between two hooks that
         # run inside the caller's: the first takes the state out, and the second puts it in.
         held: dict[Any, Any] = {}
+        captured = (self.param_groups, self.state) if self._was_captured else None
         before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import_checkpoint(saved, held))
-        after = self.register_load_state_dict_post_hook(lambda _: self._install_state(held), prepend=True)
+        after = self.register_load_state_dict_post_hook(lambda _: self._install_state(held, captured), prepend=True)
         with before, after:
             super().load_state_dict(state_dict)
 
@@ -151,11 +133,32 @@ class CheckpointedOptimizer(Precision, Optimizer):
         else:
             group["lr"] = float(group["lr"]) if isinstance(group["lr"], Tensor) else group["lr"]
 
-    def _install_state(self, held: dict[Any, Any]) -> None:
+    def _install_state(self, held: dict[Any, Any], captured: tuple[list[Group], Any] | None) -> None:
         self.state.update(held)
         self._watch.forget()  # where a loaded master does not round to its weight, the weight prevails
         for group in self.param_groups:
             self._place_settings(group)
+        if captured:
+            self._move_into(*captured)
+
+    @torch.no_grad()
+    def _move_into(self, old_groups: list[Group], old_state: Any) -> None:
+        """Puts what was loaded in the tensors that a CUDA graph reads."""
+        for group, old_group in zip(self.param_groups, old_groups, strict=True):
+            for key in ("lr", "step"):
+                if isinstance(old := old_group.get(key), Tensor) and not old.is_cpu:
+                    group[key] = old.fill_(float(group.get(key, 0)))
+            for param in filter(old_state.get, group["params"]):
+                state = self.state[param]
+                self._create_state(group, param, state)
+                for key, old in old_state[param].items():
+                    new = state.get(key, param if key == MASTER else self._initial_value(group, key))
+                    if isinstance(old, Tensor) and (not isinstance(new, Tensor) or new.shape == old.shape):
+                        state[key] = old.copy_(new) if isinstance(new, Tensor) else old.fill_(new)
+
+    def _initial_value(self, group: Group, key: str) -> float:
+        """Of state other than moments and masters."""
+        return 0.0
 
     def _place_settings(self, group: Group) -> None:
         if self.capturable:

@@ -76,7 +76,7 @@ class FusedNovoGrad(FusedOptimizer):
         current = arithmetic.norms(operands, step.grad_factor, maximum=group["norm_type"] == 0)
         for state in job.states:
             if _NORM not in state:
-                state[_NORM] = current.new_full((), 0.0 if group["init_zero"] else _UNSET)
+                state[_NORM] = current.new_full((), self._initial_value(group, _NORM))
         running = pooled("FusedNovoGrad", job.states, _NORM, operands.device)
         betas = group["betas"]
         blended = rules.blend_norms(
@@ -95,6 +95,9 @@ class FusedNovoGrad(FusedOptimizer):
         running.copy_(
             blended.where(step.skip.to(running.device) == 0, running) if isinstance(step.skip, Tensor) else blended
         )
+
+    def _initial_value(self, group: Group, key: str) -> float:
+        return _UNSET if key == _NORM and not group["init_zero"] else 0.0
 
     def _check_state(self, check: Callable[..., None], group: Group, param: Tensor, state: State) -> None:
         super()._check_state(check, group, param, state)

@@ -1,7 +1,7 @@
 import pytest
 
 from apex import amp
-from apex.amp import _optimizers
+from apex.amp import _optimizers, _overrides
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +9,7 @@ def _fresh_amp():
     """O1 would otherwise stay on for every later test."""
     yield
     amp.initialize([], enabled=False)
+    _overrides._registered.clear()
     vars(amp._amp_state).clear()
     amp._amp_state.__init__()
 

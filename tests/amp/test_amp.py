@@ -198,3 +198,39 @@ def test_a_compiled_loop_equals_the_eager_one(clip):
 def test_an_o2_model_exports():
     model, inputs = initialize(network(CPU), opt_level="O2").eval(), torch.randn(4, 8)
     assert_equal(torch.export.export(model, (inputs,)).module()(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("owner", [torch, torch.Tensor])
+def test_a_registration_replaces_nothing_unless_o1_is_on(owner):
+    original, half = owner.sigmoid, torch.ones(1).half()
+    amp.register_float_function(owner, "sigmoid")
+    for level in ("O2", "O1", "O1", "O0"):
+        initialize(network(CPU), opt_level=level)
+        assert (owner.sigmoid is original, owner.sigmoid(half).dtype) == (
+            (False, F32) if level == "O1" else (True, F16)
+        )
+
+
+def test_edits_of_the_lists_take_effect_at_o1(device, monkeypatch):
+    functional, functions, methods = (
+        amp.lists.functional_overrides,
+        amp.lists.torch_overrides,
+        amp.lists.tensor_overrides,
+    )
+    for lists in (functional, functions, methods):
+        for name in ("FP16_FUNCS", "FP32_FUNCS"):
+            monkeypatch.setattr(lists, name, list(getattr(lists, name)))
+    functional.FP32_FUNCS.remove("softmax")
+    functional.FP16_FUNCS.append("softmax")
+    functions.FP16_FUNCS.remove("mm")
+    methods.FP32_FUNCS += ["tanh", "absent"]
+    monkeypatch.setattr(functional, "BANNED_FUNCS", [("relu", "not in 16 bits")])
+    original, full = F.softmax, torch.ones(2, 2, device=device)
+    with pytest.warns(UserWarning, match="'absent', which torch lacks"):
+        initialize(network(device))
+    results = nn.Softmax(0)(full), torch.mm(full, full), full.half().tanh(), torch.matmul(full, full)
+    assert [result.dtype for result in results] == [F16, F32, F32, F16]
+    with pytest.raises(NotImplementedError, match="not in 16 bits"):
+        F.relu(full.half())
+    initialize(network(device), opt_level="O2")
+    assert (F.softmax, "tanh" in vars(torch.Tensor)) == (original, False)

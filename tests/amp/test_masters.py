@@ -1,11 +1,14 @@
 """Master weights, and checkpoints."""
 
 import io
+import itertools
 
 import pytest
 import torch
+from torch import nn
 
 from apex import amp
+from apex.optimizers import FusedAdam
 from tests.amp.support import (
     OPTIMIZERS,
     Dot,
@@ -154,3 +157,65 @@ def test_another_models_masters_are_refused():
     saved["amp_master_params"][0] = torch.ones(1)
     with pytest.raises(ValueError, match=r"shape \(1,\) in place of \(16, 8\)"):
         optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", [FusedAdam, torch.optim.Adam, torch.optim.SGD])
+def test_a_checkpoint_loads_whichever_layers_are_frozen(kind):
+    def start(frozen):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+        for index in frozen:
+            model[index].requires_grad_(False)
+        return initialize(model, kind(model.parameters(), lr=1e-3), opt_level="O2", loss_scale=8)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        backward(model(torch.ones(1, 2)).sum(), optimizer)
+        optimizer.step()
+        return [param.detach().clone() for param in amp.master_params(optimizer)]
+
+    for then, now, has_places in itertools.product([(), (0,)], [(), (0,), (1, 2)], [True, False]):
+        if then and kind is torch.optim.SGD and not has_places:  # without state, nothing says which had masters
+            continue
+        model, optimizer = start(then)
+        step(model, optimizer)
+        saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+        if not has_places:  # as release 1.0.0 saved
+            saved[1].pop("master_places", None)
+        resumed = start(now)
+        for owner, state in zip(resumed, saved, strict=True):
+            owner.load_state_dict(state)
+        assert_equal(step(resumed[0].requires_grad_(), resumed[1]), step(model.requires_grad_(), optimizer))
+
+
+@pytest.mark.parametrize(
+    "scaler", [{"loss_scale": 2.0}, {"loss_scale": 0, "unskipped": 0}, {"loss_scale": 2, "unskipped": -1}]
+)
+def test_a_damaged_scaler_checkpoint_changes_nothing(scaler):
+    dot(CPU, "O2", num_losses=2)
+    before = amp.state_dict()
+    with pytest.raises(ValueError, match="loss_scaler1"):
+        amp.load_state_dict({"loss_scaler0": {"loss_scale": 4.0, "unskipped": 3}, "loss_scaler1": scaler})
+    assert amp.state_dict() == before
+
+
+def test_tied_weights_stay_tied_in_the_checkpoint():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    earlier = initialize(model, opt_level="O2").state_dict()
+    nn.init.ones_(model[0].weight)
+    saved = through_a_file(model.state_dict())
+    assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
+    assert saved["1.weight"].tolist() == [[1, 1]] * 3 != earlier["1.weight"].tolist()
+
+
+def test_weights_tied_by_their_memory_stay_tied_or_are_refused():
+    encoder, decoder = models = [nn.Linear(2, 3), nn.Linear(3, 2)]
+    decoder.weight = nn.Parameter(encoder.weight.t())
+    with pytest.raises(RuntimeError, match="one Parameter in both places"):
+        initialize(models, torch.optim.SGD([encoder.weight, decoder.weight]), opt_level="O2")
+    assert encoder.weight.dtype == torch.float32
+    decoder.requires_grad_(False)
+    _, optimizer = initialize(models, torch.optim.SGD([encoder.weight], lr=1), opt_level="O2", loss_scale=1)
+    backward(decoder(encoder(torch.ones(2))).sum(), optimizer)
+    optimizer.step()
+    assert_equal(decoder.weight, encoder.weight.t())

@@ -64,7 +64,8 @@ def test_each_level_converges_as_fp32_does(device, name, level, dtype, tolerance
 def run_rank(rank, rendezvous, device):
     """Two ranks must match one process that takes both their batches."""
     distributed.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
-    for level, as_views, delay in [("O1", True, False), ("O1", False, True), ("O2", True, False), ("O2", True, True)]:
+    cases = [("O1", True, ""), ("O1", False, "delay"), ("O2", True, ""), ("O2", True, "delay")]
+    for level, as_views, holding in [*cases, ("O1", True, "no flag"), ("O2", False, "no flag")]:
         model, optimizer = prepared(device, level, "FusedSGD")
         for step in range(3):
             for index in range(4):
@@ -78,13 +79,19 @@ def run_rank(rank, rendezvous, device):
         for step in (0, None, 1, 2):
             first = 4 * (step or 0) + 2 * rank
             factor = torch.inf if step is None and rank == 1 else 0.5
-            with model.no_sync() if delay else torch.enable_grad():
-                backward(loss_of(model, first) * factor, optimizer, delay_unscale=delay)
+            with model.no_sync() if holding else torch.enable_grad():
+                backward(loss_of(model, first) * factor, optimizer, delay_unscale=holding == "delay")
             backward(loss_of(model, first + 1) / 2, optimizer)
             optimizer.step()
             model.zero_grad()
         torch.testing.assert_close(list(amp.master_params(optimizer)), expected, atol=5e-4, rtol=0)
         assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 512
+    for factor in (1.0, torch.inf):  # a step on each rank's own gradients
+        with model.no_sync():
+            backward(loss_of(model, rank) * factor, optimizer)
+        optimizer.step()
+    assert all(param.isfinite().all() for param in model.parameters())
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 256
     with pytest.raises(RuntimeError, match="first, then wrap"):
         initialize(model)
     distributed.destroy_process_group()

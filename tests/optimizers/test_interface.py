@@ -1,5 +1,9 @@
 """What programs rely on besides the arithmetic: torch's conventions, upstream's attributes, and errors."""
 
+import copy
+import json
+import pickle
+
 import amp_C
 import pytest
 import torch
@@ -319,3 +323,68 @@ def test_state_is_complete_once_masters_are_read_or_assigned():
     optimizer.param_groups_master = [{"params": [master]}]
     take_step(optimizer, [torch.ones_like(param)])
     assert param.item() == 1.5
+
+
+def test_a_count_that_skips_acts_as_a_number_and_as_a_tensor(device):
+    params = make_params(device)
+    optimizer, counts = FusedLAMB(params), []
+    for factor in (1, torch.inf, 1):
+        take_step(optimizer, [grad * factor for grad in random_grads(params)])
+        counts.append(optimizer.param_groups[0]["step"])
+    assert counts == [1, 1, 2]
+    count = counts[-1]
+    numbers = [count + 1, 1 - count / 8, 0.5**count, 7 // count, count % 2, max(count - 5, 0), -count, count > 1]
+    assert json.dumps(numbers) == "[3, 0.75, 0.25, 3, 0, 0, -2, true]"
+    assert (f"{count} {count:03d}", str(count), {2: "found"}[count], "abc"[count]) == ("2 002", "2", "found", "c")
+    assert (count.item(), int(count), count.tolist()) == (2, 2, [2])
+    assert [type(each) for each in (copy.deepcopy(count), pickle.loads(pickle.dumps(count)))] == [int, int]
+    count.fill_(10)
+    optimizer.step()
+    optimizer.param_groups[0]["step"] += 5
+    optimizer.step()
+    assert optimizer.state_dict()["param_groups"][0]["step"] == 17
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 9.0}, {"capturable": True}])
+def test_a_copied_group_has_its_own_count_and_rate(options, device):
+    params = make_params(device, shapes=[(2,)] * 2)
+    optimizer = FusedAdam([{"params": params[:1]}], lr=0.5, **options)
+    take_step(optimizer, random_grads(params[:1]))
+    optimizer.add_param_group({**optimizer.param_groups[0], "params": params[1:]})
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(2):
+        take_step(optimizer, random_grads(params))
+        schedule.step()
+        optimizer.param_groups[1]["step"] = optimizer.param_groups[0]["step"]
+    assert [(int(group["step"]), float(group["lr"])) for group in optimizer.param_groups] == [(3, 0.125)] * 2
+
+
+@every_class
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_is_updated_once(entry, device):
+    params = make_params(device, shapes=[(30,)])
+    optimizer, model = entry.build(params * 2), entry.build_reference(params)
+    for _ in range(2):
+        grads = random_grads(params)
+        take_step(optimizer, grads * 2)
+        model.step(grads)
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_follows(params, model)
+
+
+def test_parameters_that_share_memory_are_refused(device):
+    memory = torch.ones(6, device=device).half()
+    halves, overlapping = ([memory[:stop].requires_grad_(), memory[3:].requires_grad_()] for stop in (3, 4))
+    take_step(FusedSGD(halves, lr=1), random_grads(halves))
+    with pytest.raises(RuntimeError, match="parameters 0 and 1 of group 0 share memory"):
+        take_step(FusedSGD(overlapping, lr=1), random_grads(overlapping))
+    with pytest.raises(RuntimeError, match="share memory, and their master weights would not"):
+        FusedAdam([{"params": [param]} for param in overlapping], master_weights=True)
+
+
+def test_get_momentums_makes_the_buffers_that_the_step_uses():
+    param = torch.zeros(1)
+    optimizer = FusedSGD([param], lr=1, momentum=0.5, dampening=0.5)
+    (buffer,), is_first = optimizer.get_momentums([param])
+    take_step(optimizer, [torch.ones(1)])
+    assert (is_first, buffer.item(), optimizer.get_momentums([param])) == (True, 1, ([buffer], False))

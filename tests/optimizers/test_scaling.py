@@ -1,9 +1,12 @@
 """Unscaling, clipping and skipping inside the step."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb, FusedSGD
 from tests.optimizers.table import (
@@ -168,17 +171,10 @@ def test_sgd_divides_by_its_most_recent_scale_once(device, backend):
 
 
 def test_a_forwarding_wrapper_is_not_handed_the_scale(device):
-    class Wrapper:
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __getattr__(self, name):
-            return getattr(self.inner, name)
-
     param = torch.ones(1, device=device, requires_grad=True)
     scaler = torch.amp.GradScaler(device.type)
     scaler.scale(param.sum()).backward()
-    scaler.step(Wrapper(FusedSGD([param], lr=0.1)))
+    scaler.step(Forwarding(FusedSGD([param], lr=0.1)))
     assert param.item() == pytest.approx(0.9)
 
 
@@ -217,3 +213,84 @@ def test_an_empty_group_needs_no_sync(entry, device):
         optimizer.step()
     assert all(group["step"].device == device for group in optimizer.param_groups if "step" in group)
     assert optimizer.grad_norm > 1
+
+
+class Forwarding:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("options", [{}, {"capturable": True}, {"max_grad_norm": 100.0}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("how", ["pre-hook", "post-hook", "global hook", "wrapped step", "wrapper"])
+def test_code_around_the_step_sees_unscaled_gradients_and_no_overflow(how, dtype, options, device):
+    param, seen = torch.zeros(2, dtype=dtype, device=device, requires_grad=True), []
+    optimizer = stepped = FusedSGD([param], lr=1.0, master_weights=True, **options)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    scaler, inner = torch.amp.GradScaler(device.type, init_scale=2.0**15), optimizer.step
+
+    def look(*_):
+        seen.append(param.grad[0].item())
+        param.grad[0] /= 2
+
+    registers = {
+        "pre-hook": optimizer.register_step_pre_hook,
+        "post-hook": optimizer.register_step_post_hook,
+        "global hook": register_optimizer_step_pre_hook,
+    }
+    if how not in registers:
+        stepped = Forwarding(optimizer) if how == "wrapper" else optimizer
+        stepped.step = functools.wraps(inner)(lambda: look() or inner())
+    with registers[how](look) if how in registers else contextlib.nullcontext():
+        for factor in (1.0, torch.inf):
+            optimizer.zero_grad()
+            scaler.scale((param * torch.tensor([factor, 2.0**-28], device=device)).sum()).backward()
+            scaler.step(stepped)
+            scaler.update()
+    # A capturable optimizer does not wait to learn of an overflow for a hook's sake.
+    assert seen == ([1, torch.inf] if how in registers and "capturable" in options else [1])
+    assert optimizer.state[param].get("master_param", param).tolist() == [-1 if how == "post-hook" else -0.5, -(2**-28)]
+    assert scaler.get_scale() == 2**14
+
+
+@every_class
+def test_accelerate_learns_of_a_skipped_step(entry):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    param, scaler, skipped = torch.ones(3, requires_grad=True), torch.amp.GradScaler("cpu"), []
+    optimizer = accelerate.optimizer.AcceleratedOptimizer(entry.build([param]), scaler=scaler)
+    for factor in (torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+        optimizer.step()
+        skipped.append(optimizer.step_was_skipped)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert skipped == [True, False]
+
+
+def test_a_scale_that_a_wrapper_keeps_is_an_error(device):
+    param, scaler = torch.ones(1, device=device, requires_grad=True), torch.amp.GradScaler(device.type)
+    wrapper = Forwarding(FusedSGD([param], lr=0.25))
+    wrapper._step_supports_amp_scaling = True
+    scaler.scale(param.sum()).backward()
+    with pytest.raises(RuntimeError, match=r"gave its scale to Forwarding.*unscale_"):
+        scaler.step(wrapper)
+    assert param.item() == 1
+    scaler.unscale_(wrapper)
+    scaler.step(wrapper)
+    assert param.item() == 0.75
+
+
+def test_a_scaler_that_unscales_in_its_own_way_is_heard_by_a_capturable_optimizer(device):
+    class Agreeing(torch.amp.GradScaler):
+        def unscale_(self, optimizer):
+            param.grad *= torch.inf  # as if another rank had overflowed
+            super().unscale_(optimizer)
+
+    param, scaler = torch.ones(1, device=device, requires_grad=True), Agreeing(device.type)
+    scaler.scale(param.sum()).backward()
+    scaler.step(FusedAdam([param], capturable=True))
+    assert param.item() == 1

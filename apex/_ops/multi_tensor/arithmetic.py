@@ -1,4 +1,4 @@
-"""Scaling, sums and norms of lists: the twins of csrc/optim/arithmetic.h.
+"""Scaling, sums and norms of lists: the portable forms of csrc/optim/arithmetic.h.
 
 Without an output column, the result replaces column 0. `nonfinite` becomes 1 on an inf or NaN.
 """

@@ -1,4 +1,4 @@
-"""The portable twins of csrc/optim/rounding.h and csrc/core/random.h, equal to them bit for bit."""
+"""The portable forms of csrc/optim/rounding.h and csrc/core/random.h, equal to them bit for bit."""
 
 import functools
 from typing import TypeVar

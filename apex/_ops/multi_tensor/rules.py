@@ -1,4 +1,4 @@
-"""Update rules: the twins of csrc/optim/rules.h, with fields in the order in which those are read.
+"""Update rules: the portable forms of csrc/optim/rules.h, with fields in the order in which those are read.
 
 Calling one takes an element's parameter, gradient, state and step count. It returns the direction u of
 `param -= lr * u`, followed by the new state.

@@ -1,4 +1,4 @@
-"""The passes that apply a rule: the twins of csrc/optim/update.h.
+"""The passes that apply a rule: the portable forms of csrc/optim/update.h.
 
 Their columns are the gradient, the parameter, the companion and the rule's state, which has at least one column.
 The companion is the parameter's int16 remainder, or a tensor that receives a copy of the result.
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     skip: Scalar = 0.0
     #: Whether the gradient is replaced by its product with `grad_factor`.
     store_grad: bool = False
-    #: Whether a bf16 parameter, and bf16 state, are rounded by chance, and the seed for that.
+    #: Whether a bf16 parameter, and bf16 state, are rounded stochastically, and the seed for that.
     stochastic_param: bool = False
     stochastic_state: bool = False
     seed: int = 0

@@ -1,0 +1,163 @@
+"""A checkpoint that is mismatched, incomplete or impossible changes nothing, whoever holds the optimizer."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+from apex import amp, fp16_utils, optimizers
+from apex.contrib import optimizers as older
+from tests.optimizers.table import assert_equal, take_step
+
+SGD = {"lr": 0.1, "momentum": 0.9}
+# Those of one list have the same rule.
+RULES = [
+    [optimizers.FusedAdam, older.FusedAdam, torch.optim.Adam, torch.optim.AdamW],
+    [partial(kind, **SGD) for kind in (optimizers.FusedSGD, older.FusedSGD, torch.optim.SGD)],
+    [optimizers.FusedAdagrad, torch.optim.Adagrad],
+    [optimizers.FusedLAMB, optimizers.FusedMixedPrecisionLamb, older.FusedLAMB],
+    [optimizers.FusedNovoGrad],
+    *([kind] for kind in (torch.optim.RMSprop, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam)),
+]
+OURS = [kind for rule in RULES for kind in rule if getattr(kind, "func", kind).__module__.startswith("apex")]
+
+
+def stepped(kind, steps=1):
+    optimizer = kind([torch.ones(shape) for shape in ((3, 5), (5, 3))])
+    for _ in range(steps):
+        take_step(optimizer, [torch.randn(3, 5), torch.randn(5, 3)])
+    return optimizer
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_only_the_same_rules_checkpoints_load(steps):
+    saved = [(rule, stepped(kind, steps).state_dict()) for rule in RULES for kind in rule]
+    for kind in OURS:
+        for rule, checkpoint in saved:
+            optimizer = stepped(kind, 0)
+            if kind in rule:
+                optimizer.load_state_dict(checkpoint)
+                assert len(optimizer.state) == len(checkpoint["state"])
+            else:
+                with pytest.raises(ValueError, match="another optimizer's"):
+                    optimizer.load_state_dict(checkpoint)
+                assert not optimizer.state
+
+
+def held(holder):
+    """An optimizer after one step, and the paths in its checkpoint to the plain checkpoint and to its second master."""
+    model = torch.nn.Sequential(torch.nn.Linear(3, 5, bias=False), torch.nn.Linear(5, 3, bias=False))
+    inputs, inner = torch.ones(1, 3).half(), torch.optim.Adam if "torch" in holder else optimizers.FusedAdam
+    if "amp" in holder:
+        optimizer = amp.initialize(model, inner(model.parameters()), opt_level="O2", loss_scale=2, verbosity=0)[1]
+        with amp.scale_loss(model(inputs).sum(), optimizer) as loss:
+            loss.backward()
+        paths = (), ("amp_master_params", 1)
+    elif holder == "masters":
+        optimizer = inner(model.half().parameters(), master_weights=True)
+        model(inputs).sum().backward()
+        paths = (), ("state", 1, "master_param")
+    else:
+        wrapper, inner = (
+            (older.FP16_Optimizer, older.FusedAdam) if holder == "older" else (fp16_utils.FP16_Optimizer, inner)
+        )
+        optimizer = wrapper(inner(model.half().parameters()), verbose=False)
+        optimizer.backward(model(inputs).sum())
+        paths = ("optimizer_state_dict",), ("fp32_groups" if holder == "older" else "fp32_from_fp16", 0, 1)
+    optimizer.step()
+    return optimizer, *paths
+
+
+def edited(saved, path, change):
+    for key in path[:-1]:
+        saved = saved[key]
+    if change is None:
+        del saved[path[-1]]
+    else:
+        saved[path[-1]] = change(saved[path[-1]])
+
+
+def comparable(optimizer):
+    saved = optimizer.state_dict()
+    scaler = saved.pop("loss_scaler", None)
+    return copy.deepcopy(saved), scaler.loss_scale() if scaler else 0
+
+
+SECOND = "parameter 1 of group 0"
+FAULTS = [
+    (("state", 1, "exp_avg"), torch.Tensor.t, rf"exp_avg of {SECOND} has shape \(5, 3\) in place of \(3, 5\)"),
+    (("state", 1, "exp_avg_sq"), None, f"{SECOND} (is missing|lacks exp_avg_sq)"),
+    (("state", 1, "exp_avg_sq"), lambda value: value - 1e6, f"exp_avg_sq of {SECOND} holds -"),
+    (("state", 1, "exp_avg"), lambda value: value * torch.nan, f"{SECOND} holds nan"),
+    (("state", 1, "exp_avg"), lambda value: value + torch.inf, f"{SECOND} holds inf"),
+    (("state", 1, "exp_avg"), torch.Tensor.long, f"{SECOND} has dtype torch.int64"),
+    (("state", 1, "exp_avg"), torch.Tensor.tolist, f"{SECOND} is a list"),
+    (("state",), lambda state: state | {7: state[0]}, "state for parameter 7"),
+    (("state",), None, "lacks state"),
+    (("param_groups", 0, "params"), lambda _: [0, 0], f"{SECOND} under another's number"),
+    (("param_groups", 0, "betas"), lambda _: (0.9, 2), "betas is"),
+    (("param_groups", 0, "lr"), lambda _: torch.nan, "lr is nan"),
+    (("param_groups", 0, "betas"), None, "another optimizer's"),
+]
+
+
+@pytest.mark.parametrize("holder", ["masters", "amp", "amp torch", "wrapper", "wrapper torch", "older"])
+def test_a_damaged_checkpoint_changes_nothing(holder):
+    source, inner, master = held(holder)
+    optimizer = held(holder)[0]
+    before = comparable(optimizer)
+    count = ("state", 1, "step") if holder == "older" or "torch" in holder else ("param_groups", 0, "step")
+    faults = [(inner + path, *rest) for path, *rest in FAULTS]
+    faults += [(inner + count, lambda _, value=value: value, "a count is a whole") for value in (-1, 1.5, torch.nan)]
+    faults += [(inner + count, None, "no step count|lacks step")]
+    faults += [(master, torch.Tensor.t, f"{SECOND} has shape"), (master, lambda x: x / 0, f"{SECOND} holds -?inf")]
+    if holder != "masters":
+        faults += [(master, None, "1 master weights|sizes")]
+    if inner:
+        faults += [(("dynamic_loss_scale",), None, "lacks dynamic_loss_scale")]
+        faults += [(("cur_scale" if holder == "older" else "loss_scaler",), lambda _: 0, "is 0")]
+    for path, change, message in faults:
+        saved = copy.deepcopy(source.state_dict())
+        edited(saved, path, change)
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(saved)
+        assert_equal(comparable(optimizer), before)
+    optimizer.load_state_dict(source.state_dict())
+    assert_equal(comparable(optimizer), comparable(source))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        (optimizers.FusedNovoGrad, "exp_avg_sq", torch.tensor(-1.0)),
+        (optimizers.FusedNovoGrad, "exp_avg_sq", torch.ones(5, 3)),
+        (optimizers.FusedAdagrad, "sum", -torch.ones(5, 3)),
+        (partial(optimizers.FusedSGD, **SGD), "momentum_buffer", torch.ones(15)),
+        (partial(optimizers.FusedLAMB, bf16_mode="remainder"), "param_remainder", torch.ones(5, 3)),
+    ],
+)
+def test_each_kind_of_state_is_checked(kind, key, value):
+    saved = stepped(kind).state_dict()
+    saved["state"][1][key] = value
+    with pytest.raises(ValueError, match=f"{key} of {SECOND}"):
+        stepped(kind, 0).load_state_dict(saved)
+
+
+def test_named_parameters_in_another_order_are_refused():
+    named = [("up", torch.ones(2)), ("down", torch.ones(2))]
+    with pytest.raises(ValueError, match="has up in place of down"):
+        optimizers.FusedAdam(named[::-1]).load_state_dict(optimizers.FusedAdam(named).state_dict())
+
+
+def test_sound_oddities_load():
+    mask = torch.tensor([-torch.inf, 1]).half()
+    optimizer = optimizers.FusedAdam([mask], master_weights=True)
+    take_step(optimizer, [torch.tensor([0, 1]).half()])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[mask]["master_param"][0] == -torch.inf
+
+    megatrons = optimizers.FusedAdam([{"params": [mask], "wd_mult": 1.0}])
+    placeholders = dict.fromkeys(("exp_avg", "exp_avg_sq"), -torch.ones(2))
+    megatrons.load_state_dict(megatrons.state_dict() | {"state": {0: placeholders}})
+    assert megatrons.state[mask].keys() == placeholders.keys()

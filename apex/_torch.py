@@ -382,6 +382,27 @@ addmm_relu = _private(
 )
 
 
+def _takes(leading: str, returns: int) -> Callable[[Any], bool]:
+    """The check of an operator that only a GPU runs: the names of its leading arguments, and how much it returns."""
+
+    def check(operator: Any) -> bool:
+        schema, names = operator.default._schema, leading.split()
+        arguments = [argument.name for argument in schema.arguments]
+        return arguments[: len(names)] == names and len(schema.returns) == returns
+
+    return check
+
+
+_SEQUENCES = "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"
+flash_attention_forward = _private(
+    "torch.ops.aten._flash_attention_forward", _takes(f"query key value {_SEQUENCES} return_debug_mask scale", 5)
+)
+flash_attention_backward = _private(
+    "torch.ops.aten._flash_attention_backward",
+    _takes(f"grad_out query key value out logsumexp {_SEQUENCES} rng_state unused scale", 3),
+)
+
+
 # Optimizers and GradScaler
 
 

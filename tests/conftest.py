@@ -27,13 +27,16 @@ def _can_run_on_nccl(item):
     return "processes" in item.fixturenames and not is_on_cpu
 
 
-def _needs_no_stand_ins(item):
-    asks_for_them = hasattr(item, "callspec") and item.callspec.params.get("device") == "stand-in"
-    return asks_for_them and not item.get_closest_marker("kernels")
+def _is_a_wanted_device(item):
+    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    marks = list(item.iter_markers("kernels"))
+    if device == "cpu":
+        return not any(mark.kwargs.get("skip_plain_cpu") for mark in marks)
+    return device != "stand-in" or bool(marks)
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not _needs_no_stand_ins(item)]
+    items[:] = filter(_is_a_wanted_device, items)
     if config.getoption("--nccl"):
         config.hook.pytest_deselected(items=[item for item in items if not _can_run_on_nccl(item)])
         items[:] = filter(_can_run_on_nccl, items)

@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 KERNEL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
+#: For a test that takes the portable form on every device, so that the stand-in case says all that the CPU's would.
+portable_anyway = pytest.mark.kernels(skip_plain_cpu=True)
+
 
 def error_of(result, exact):
     return float((result.detach().double() - exact.detach()).norm() / exact.detach().norm().clamp(min=1e-30))
@@ -56,9 +59,15 @@ def run(function, x, *rest):
     return output.detach(), torch.autograd.grad(output, x, cotangent)[0]
 
 
+def node_names(node):
+    return set() if node is None else {node.name()}.union(*(node_names(each) for each, _ in node.next_functions))
+
+
 @pytest.mark.kernels
 class OpContract:
+    node = None  # the name of the `Op`
     launches = 2  # of native operators, in a forward and a backward pass
+    workspaces = ()  # operands for which a kernel can make do with less
 
     def module(self, device, dtype=torch.float32):
         raise NotImplementedError
@@ -66,6 +75,11 @@ class OpContract:
     def inputs(self, device, dtype=torch.float32, batch=2):
         """The first is the differentiable one."""
         raise NotImplementedError
+
+    def test_runs_as_its_node(self, kernel_device):
+        module, (x, *rest) = self.module(kernel_device, torch.float16), self.inputs(kernel_device, torch.float16)
+        names = node_names(module(x.requires_grad_(), *rest).grad_fn)
+        assert {f"{self.node}Backward"} <= names or self.node is None
 
     def test_meta(self):
         on_meta, on_cpu = (run(self.module(device), *self.inputs(device)) for device in ("meta", "cpu"))
@@ -138,6 +152,7 @@ class OpContract:
         module, inputs = self.module("cuda"), self.inputs("cuda")
         assert_close(run(torch.compile(module, fullgraph=True), *inputs), run(module, *inputs), rtol=0, atol=0)
 
+    @portable_anyway
     def test_export_at_another_batch_size(self, device):
         module, sample, inputs = self.module(device), self.inputs(device), self.inputs(device, batch=5)
         shapes = torch.export.ShapesCollection()
@@ -149,12 +164,14 @@ class OpContract:
         assert_close(run(exported, *inputs), run(module, *inputs))
 
     @pytest.mark.filterwarnings("ignore:.*torch.jit.*", "error::torch.jit.TracerWarning")
+    @portable_anyway
     def test_trace_saves_and_runs_at_another_batch_size(self, device):
         module, inputs, file = self.module(device), self.inputs(device, batch=5), io.BytesIO()
         torch.jit.save(torch.jit.trace(module, tuple(self.inputs(device)), check_trace=False), file)
         with torch.jit.optimized_execution(False):
             assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(*inputs), module(*inputs))
 
+    @portable_anyway
     def test_function_transforms(self, device):
         module, (x, *rest) = self.module(device), self.inputs(device)
         stack = torch.stack([x, 2 * x])
@@ -183,7 +200,7 @@ class OpContract:
             run(self.module(kernel_device), *self.inputs(kernel_device))
         for op, args in native.calls:
             for index, parameter in enumerate(op._schema.arguments):
-                if parameter.alias_info and args[index] is not None:
+                if parameter.alias_info and args[index] is not None and parameter.name not in self.workspaces:
                     with pytest.raises(RuntimeError, match=r"needs|must be"):
                         op(*args[:index], args[index][1:], *args[index + 1 :])
 

@@ -7,6 +7,8 @@ batch-norm kernels, which check no sizes, so callers go through `vectors` first.
 import torch
 from torch import Tensor
 
+from apex._ops import backend
+
 
 def statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
@@ -61,13 +63,13 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.dim() - 2))
 
 
-def _on_cuda(x: Tensor) -> bool:
-    return x.is_cuda and x.numel() > 0
+def _on_gpu(x: Tensor) -> bool:
+    return backend.is_on_gpu(x) and x.numel() > 0
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance; zeros for an empty batch."""
-    if _on_cuda(x):
+    if x.is_cuda and x.numel() > 0:  # on a CPU its results would have x's dtype
         return torch.batch_norm_update_stats(x, None, None, 0.0)
     wide = x.to(statistics_dtype(x))
     if x.numel() == 0:
@@ -86,7 +88,7 @@ def pool(means: Tensor, variances: Tensor, counts: Tensor, eps: float) -> tuple[
 
 
 def normalize(x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    if _on_cuda(x):
+    if _on_gpu(x):
         return torch.batch_norm_elemt(x, weight, bias, mean, inv_std, 0.0)
     return portable_normalize(x, mean, inv_std, weight, bias)
 
@@ -98,7 +100,7 @@ def portable_normalize(x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor 
 
 def gradient_sums(dy: Tensor, x: Tensor, mean: Tensor, inv_std: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
     """Σ dy, and Σ dy · (x − mean)."""
-    if _on_cuda(x):
+    if _on_gpu(x):
         return torch.batch_norm_backward_reduce(dy, x, mean, inv_std, weight, True, False, False)[:2]
     wide = dy.to(mean.dtype)
     return channel_sums(wide), channel_sums(wide * (x - per_channel(mean, x)))
@@ -115,7 +117,7 @@ def input_gradient(
     counts: Tensor,
 ) -> Tensor:
     """From the sums over all ranks, and their contiguous int32 `counts`."""
-    if _on_cuda(x):
+    if _on_gpu(x):
         return torch.batch_norm_backward_elemt(dy, x, mean, inv_std, weight, sum_dy, sum_dy_xmu, counts)
     total = counts.sum()
     slope = per_channel(inv_std.square() * sum_dy_xmu / total, x)

@@ -1,33 +1,37 @@
 """GroupNorm with an optional SiLU. The formulas are in csrc/group_norm/group_norm.h."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex._ops import backend, op
+from apex._ops.backend import contiguous
 
 _PROBLEM = "Tensor input, Tensor? weight, Tensor? bias, int groups, bool silu"
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(
+_forward_kernel = op.kernel(
     f"group_norm_forward({_PROBLEM}, float eps, Tensor(a!) statistics, Tensor(b!) partials, Tensor(c!) output) -> ()"
 )
-_library.define(
+_backward_kernel = op.kernel(
     f"group_norm_backward({_PROBLEM}, Tensor grad_output, Tensor statistics, Tensor(a!) partials,"
     " Tensor(b!) group_means, Tensor(c!) grad_input, Tensor(d!)? grad_weight, Tensor(e!)? grad_bias) -> ()"
 )
-_library.impl("group_norm_forward", lambda *args: None, "Meta")
-_library.impl("group_norm_backward", lambda *args: None, "Meta")
 
 _PIXELS_PER_SLAB = 64  # bounds the workspace at a tenth of a large 16-bit input
 _FLOATS_PER_PARTIAL = 3
 
 
+class Spec(NamedTuple):
+    groups: int
+    silu: bool
+    eps: float
+    channels_last: bool  # a hook on saved tensors may lay x out anew
+
+
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
     """Normalises x [N, C, ...]. The result has x's dtype, and is channels-last if x's channels are adjacent."""
-    if not backend.on_kernel(x, weight, bias) or x.numel() == 0:
-        return portable(x, groups, weight, bias, eps, silu)
-    return _GroupNorm.apply(x, groups, weight, bias, eps, silu)
+    return GROUP_NORM(Spec(groups, silu, eps, _is_channels_last(x)), x, weight, bias)
 
 
 def portable(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
@@ -58,59 +62,42 @@ def _dense(x: Tensor, channels_last: bool) -> Tensor:
     return moved.contiguous().permute([0, last] + list(range(1, last)))  # noqa: RUF005
 
 
-def _contiguous(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.contiguous()
-
-
 def _new_partials(x: Tensor) -> Tensor:
     samples, channels = x.shape[:2]
     slabs = (x.numel() // (samples * channels) + _PIXELS_PER_SLAB - 1) // _PIXELS_PER_SLAB
     return x.new_empty(samples, slabs, channels, _FLOATS_PER_PARTIAL, dtype=torch.float32)
 
 
-class _GroupNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool
-    ) -> Tensor:
-        ctx.channels_last = _is_channels_last(x)
-        dense = _dense(x, ctx.channels_last)
-        output = torch.empty_like(dense)
-        statistics = x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)
-        torch.ops.apex.group_norm_forward.default(
-            dense, _contiguous(weight), _contiguous(bias), groups, silu, eps, statistics, _new_partials(x), output
-        )
-        ctx.save_for_backward(x, weight, bias, statistics)
-        ctx.groups, ctx.eps, ctx.silu = groups, eps, silu
-        return output
+def _why_not(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
+    return backend.why_not_kernels(x, weight, bias) or ("the input is empty" if x.numel() == 0 else None)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, weight, bias, statistics = ctx.saved_tensors
-        if not backend.backward_on_kernel(grad_output):
-            grad_x, grad_weight, grad_bias = backend.portable_gradients(
-                lambda x, weight, bias: portable(x, ctx.groups, weight, bias, ctx.eps, ctx.silu),
-                (x, weight, bias),
-                grad_output,
-            )
-            return grad_x, None, grad_weight, grad_bias, None, None
 
-        dense = _dense(x, ctx.channels_last)
-        grad_x = torch.empty_like(dense)
-        grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[2] else None
-        grad_bias = bias.new_empty(bias.shape) if ctx.needs_input_grad[3] else None
-        torch.ops.apex.group_norm_backward.default(
-            dense,
-            _contiguous(weight),
-            _contiguous(bias),
-            ctx.groups,
-            ctx.silu,
-            _dense(grad_output, ctx.channels_last),
-            statistics,
-            _new_partials(x),
-            torch.empty_like(statistics),
-            grad_x,
-            grad_weight,
-            grad_bias,
-        )
-        return grad_x, None, grad_weight, grad_bias, None, None
+def _portable_norm(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return portable(x, spec.groups, weight, bias, spec.eps, spec.silu)
+
+
+def _forward(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, op.Saved]:
+    groups, silu, eps, channels_last = spec
+    dense = _dense(x, channels_last)
+    output = torch.empty_like(dense)
+    statistics = x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)
+    problem = (dense, contiguous(weight), contiguous(bias), groups, silu)
+    _forward_kernel(*problem, eps, statistics, _new_partials(x), output)
+    return output, (x, weight, bias, statistics)
+
+
+def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
+    (groups, silu, _, channels_last), (x, weight, bias, statistics) = spec, saved
+    dense = _dense(x, channels_last)
+    grads = (
+        torch.empty_like(dense),
+        weight.new_empty(weight.shape) if wanted[1] else None,
+        bias.new_empty(bias.shape) if wanted[2] else None,
+    )
+    problem = (dense, contiguous(weight), contiguous(bias), groups, silu)
+    workspaces = (_new_partials(x), torch.empty_like(statistics))
+    _backward_kernel(*problem, _dense(grad, channels_last), statistics, *workspaces, *grads)
+    return grads
+
+
+GROUP_NORM = op.Op("GroupNorm", portable=_portable_norm, forward=_forward, backward=_backward, why_not=_why_not)

@@ -48,6 +48,7 @@ class Op:
     Args:
         name: of its autograd node.
         portable: ``(spec, *tensors) -> output`` in torch's operators, for whatever the passes do not serve.
+            An op that communicates has None, since every rank must send the same messages.
         forward: ``(spec, *tensors) -> output, saved``. It knows nothing of autograd, so passes can be chained.
         backward: ``(spec, saved, wanted, grad) -> gradients``, where `wanted` says which tensors need one.
         portable_backward: `backward` for ``create_graph`` and batched gradients. By default autograd differentiates
@@ -62,7 +63,7 @@ class Op:
         self,
         name: str,
         *,
-        portable: Callable[..., Any],
+        portable: Callable[..., Any] | None,
         forward: Callable[..., tuple[Any, Saved]],
         backward: Callable[..., Gradients],
         portable_backward: Callable[..., Gradients] | None = None,
@@ -70,7 +71,7 @@ class Op:
         autocast: Callable[..., Sequence[Any]] | None = None,
         has_many_outputs: bool = False,
     ) -> None:
-        self.portable, self.forward, self.backward = portable, forward, backward
+        self.forward, self.backward = forward, backward
         self.portable_backward = portable_backward or self._differentiate_portable
         self.why_not = why_not or _why_not_kernels
         self.autocast = autocast
@@ -98,6 +99,7 @@ class Op:
         self.record = record
         methods = {"forward": record, "backward": backward_of_many if has_many_outputs else backward_of_one}
         self._function: Any = type(name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
+        self.portable = portable or self._function.apply
         self._quick_apply = _torch.quick_apply(self._function)
 
     def __call__(self, spec: Any, *tensors: Any) -> Any:
@@ -125,6 +127,11 @@ class Op:
             return backend.portable_gradients(
                 lambda *tensors: self.portable(spec, *tensors), saved[: len(wanted)], grad
             )
+
+
+def why_not_function(spec: Any, *tensors: Any) -> str | None:
+    """`why_not` for passes that are worth running on any device, and see to the kernels themselves."""
+    return backend.why_not_function(*tensors)
 
 
 def _why_not_kernels(spec: Any, *tensors: Any) -> str | None:

@@ -1,20 +1,22 @@
 """Scaled softmax over the visible keys. csrc/softmax/softmax.h has the formulas."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex import _torch
+from apex._ops import backend, op
 
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define("softmax_forward(Tensor x, Tensor? mask, Tensor(a!) y, float scale, bool causal) -> ()")
-_library.define("softmax_backward(Tensor dy, Tensor y, Tensor(a!) dx, float scale, bool causal) -> ()")
-_library.impl("softmax_forward", lambda *args: None, "Meta")
-_library.impl("softmax_backward", lambda *args: None, "Meta")
-_forward_op = torch.ops.apex.softmax_forward.default
-_backward_op = torch.ops.apex.softmax_backward.default
+_forward_kernel = op.kernel("softmax_forward(Tensor x, Tensor? mask, Tensor(a!) y, float scale, bool causal) -> ()")
+_backward_kernel = op.kernel("softmax_backward(Tensor dy, Tensor y, Tensor(a!) dx, float scale, bool causal) -> ()")
+
+
+class Spec(NamedTuple):
+    scale: float
+    causal: bool
 
 
 def future_keys(scores: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def portable(x: Tensor, hidden: Tensor | None, scale: float) -> Tensor:
 def _check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
     if not x.is_floating_point():
         raise RuntimeError(f"apex: softmax takes floating-point scores, not {x.dtype}; convert them with .float()")
-    if torch.jit.is_tracing():  # sizes are tensors there; the portable form's operators check them
+    if _torch.is_tracing():  # sizes are tensors there; the portable form's operators check them
         return
     if x.dim() < 2 or (causal and x.shape[-2] != x.shape[-1]):
         needed = "as many queries as keys" if causal else "queries and keys"
@@ -64,55 +66,61 @@ def _kernel_mask(mask: Tensor, keys: int) -> Tensor:
     return mask
 
 
-def _forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    if not backend.on_kernel(x, mask):
-        return portable(x, future_keys(x) if causal else mask, scale)
-    x = x.contiguous()
-    y = torch.empty_like(x)
-    _forward_op(x, None if mask is None else _kernel_mask(mask, x.shape[-1]), y, scale, causal)
-    return y
+def _portable_softmax(spec: Spec, x: Tensor, mask: Tensor | None) -> Tensor:
+    return portable(x, future_keys(x) if spec.causal else mask, spec.scale)
 
 
-def _backward(dy: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-    if dy.dtype == y.dtype and backend.backward_on_kernel(dy) and backend.on_kernel(y, dy):
-        y = y.contiguous()
-        dx = torch.empty_like(y)
-        _backward_op(dy.contiguous(), y, dx, scale, causal)
-        return dx
+def _forward(spec: Spec, x: Tensor, mask: Tensor | None) -> tuple[Tensor, op.Saved]:
+    if backend.why_not_kernels(x, mask):
+        y = _portable_softmax(spec, x, mask)
+    else:
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        _forward_kernel(x, None if mask is None else _kernel_mask(mask, x.shape[-1]), y, *spec)
+    return y, (y,)
+
+
+def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> tuple[Tensor, None]:
+    (y,) = saved
+    if dy.dtype != y.dtype or backend.why_not_kernels(y, dy):
+        return _portable_backward(spec, saved, wanted, dy)
+    y = y.contiguous()
+    dx = torch.empty_like(y)
+    _backward_kernel(dy.contiguous(), y, dx, *spec)
+    return dx, None
+
+
+def _portable_backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> tuple[Tensor, None]:
+    (y,) = saved
     wide = torch.promote_types(y.dtype, torch.float32)
     weights, grad = y.to(wide), dy.to(wide)
-    if causal:
+    if spec.causal:
         hidden = future_keys(y)
         weights, grad = weights.masked_fill(hidden, 0), grad.masked_fill(hidden, 0)
-    return (scale * weights * (grad - (grad * weights).sum(-1, keepdim=True))).to(y.dtype).contiguous()
+    return (spec.scale * weights * (grad - (grad * weights).sum(-1, keepdim=True))).to(y.dtype).contiguous(), None
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-        y = _forward(x, mask, scale, causal)
-        ctx.save_for_backward(y)
-        ctx.scale, ctx.causal = scale, causal
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        return _backward(dy, ctx.saved_tensors[0], ctx.scale, ctx.causal), None, None, None
+SOFTMAX = op.Op(
+    "Softmax",
+    portable=_portable_softmax,
+    forward=_forward,
+    backward=_backward,
+    portable_backward=_portable_backward,
+    why_not=op.why_not_function,
+)
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool = False) -> Tensor:
     """Differentiable in x. It hides the keys where `mask` is nonzero, or with `causal` those above the diagonal."""
     _check(x, mask, causal)
-    if backend.takes_function(x, mask):
-        return _Softmax.apply(x, mask, float(scale), causal)
-    return _forward(x, mask, float(scale), causal)
+    return SOFTMAX(Spec(float(scale), causal), x, mask)
 
 
 @torch.no_grad()
 def forward(x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool = False) -> Tensor:
     """`softmax` outside autograd."""
     _check(x, mask, causal)
-    return _forward(x, mask, float(scale), causal)
+    return _forward(Spec(float(scale), causal), x, mask)[0]
 
 
 @torch.no_grad()
@@ -121,7 +129,8 @@ def backward(dy: Tensor, y: Tensor, scale: float | Tensor, causal: bool = False)
     _check(y, None, causal)
     if dy.shape != y.shape:
         raise RuntimeError(f"apex: the gradient's shape {tuple(dy.shape)} must equal the softmax's {tuple(y.shape)}")
-    return _backward(dy, y, float(scale), causal)
+    form = _backward if backend.backward_on_kernel(dy) else _portable_backward
+    return form(Spec(float(scale), causal), (y,), (True, False), dy)[0]
 
 
 def batch_per_block(keys: int) -> int:

@@ -79,7 +79,7 @@ class SyncBatchNorm(_BatchNorm):
             momentum = 0.0 if batches is None else 1 / (int(batches) + 1)
 
         if self.training and (group := self._peers()) is not None:
-            settings = batch_norm.Settings(mean, var, momentum, self.eps, group, self._averages_grads)
+            settings = batch_norm.Spec(mean, var, momentum, self.eps, group, self._averages_grads)
             y = batch_norm.synchronized(x, weight, bias, settings)
         else:
             few = x.flatten(4) if x.dim() > 5 else x  # cuDNN takes five dimensions at most

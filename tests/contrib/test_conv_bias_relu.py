@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex.contrib.conv_bias_relu import ConvBias, ConvBiasMaskReLU, ConvBiasReLU, ConvFrozenScaleBiasReLU
+from tests.op_contract import Call, OpContract
 from tests.reference.closeness import DTYPES, assert_near_both_ways, exact
 
 FORMS = ["bias", "relu", "mask", "frozen"]
@@ -106,3 +107,24 @@ def test_bad_arguments_are_named(operands):
             ConvBiasReLU(*arguments)
     with pytest.raises(RuntimeError, match="mask is"):
         masked(x.repeat(2, 1, 1, 1), weight, bias)
+
+
+@pytest.mark.kernels(skip_plain_cpu=True)  # its passes run on any device
+class TestContract(OpContract):
+    node = "ConvBiasReLU"
+    launches = 0  # the kernels are cuDNN's
+    test_native_ops_refuse_any_operand_that_is_too_short = test_inductor_gives_the_kernels_own_results = None
+    test_autocast_changes_nothing = None  # see test_autocast
+    test_output_may_be_changed_in_place = test_keeps_at_most_one_activation = None  # backward reads the output too
+
+    @pytest.fixture(autouse=True)
+    def _exact_convolutions(self):
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+
+    def module(self, device, dtype=torch.float32):
+        weight = torch.arange(96.0, device=device).cos().view(3, 8, 2, 2) / 4
+        return Call(lambda x: ConvBiasReLU(x, weight.to(x), weight[:, 0, 0, 0].to(x), 1, 1))
+
+    def inputs(self, device, dtype=torch.float32, batch=2):
+        return [torch.randn(batch, 8, 4, 4, device=device, dtype=dtype)]

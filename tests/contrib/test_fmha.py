@@ -8,10 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from apex.contrib.fmha import FMHAFun
+from apex.contrib.fmha import FMHAFun, _packed
 from apex.contrib.fmha.fmha import FMHA
+from tests.op_contract import Call, OpContract
 from tests.reference import attention as reference
 from tests.reference.closeness import DTYPES, assert_near, assert_near_both_ways, exact
+
+
+@pytest.fixture(autouse=True)
+def _flash_on_the_stand_in(request, monkeypatch):
+    if "stand-in" in getattr(request.node, "callspec", SimpleNamespace(params={})).params.values():
+        monkeypatch.setattr(_packed, "_has_flash", lambda device: True)
 
 
 def layer(dropout=0.0, heads=2, hidden=16):
@@ -33,6 +40,7 @@ def compare(lengths, spare, width, device, dtype, index_dtype=torch.int32):
     assert_near_both_ways(got, [qkv], reference.packed(leaf, bounds) + 0 * leaf.sum(), [leaf])
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("lengths", "spare", "width"),
@@ -124,3 +132,19 @@ def test_other_bad_arguments_are_named():
         layer(1.0)(torch.zeros(2, 48), torch.tensor([0, 2]), 2)
     with pytest.raises(RuntimeError, match="qkv is"):
         FMHAFun.apply(torch.zeros(2, 2, 2, 8), torch.tensor([0, 2]), 0.0, 2, True, False)
+
+
+@pytest.mark.kernels(skip_plain_cpu=True)  # float32 takes the portable form on any device
+class TestContract(OpContract):
+    node = "PackedAttention"
+    launches = 0  # the kernels are torch's
+    test_native_ops_refuse_any_operand_that_is_too_short = test_inductor_gives_the_kernels_own_results = None
+    test_autocast_changes_nothing = None  # it computes in the autocast dtype
+    test_keeps_at_most_one_activation = None  # it keeps its output too
+    test_double_backward = test_float64_derivatives = None  # torch's fused attention has no second derivative
+
+    def module(self, device, dtype=torch.float32):
+        return Call(lambda qkv, bounds: _packed.packed_attention(qkv, bounds, 4, 0.0))
+
+    def inputs(self, device, dtype=torch.float32, batch=2):
+        return [torch.randn(3 * batch, 3, 2, 8, device=device, dtype=dtype), 3 * torch.arange(batch + 1, device=device)]

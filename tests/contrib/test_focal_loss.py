@@ -8,6 +8,8 @@ from apex.contrib.focal_loss.focal_loss import FocalLoss, focal_loss
 from tests.op_contract import KERNEL_DTYPES, Call, NativeCalls, OpContract, error_of, misaligned, run
 from tests.reference.comparison import assert_matches, strided
 
+pytestmark = pytest.mark.kernels
+
 
 def reference(x, targets, positives, real_classes, alpha, gamma, smoothing=0.0):
     x, targets = x[targets != -2][:, :real_classes], targets[targets != -2]
@@ -148,6 +150,8 @@ def test_more_than_two_billion_logits():
 
 
 class TestContract(OpContract):
+    node = "FocalLoss"
+
     def module(self, device, dtype=torch.float32):
         positives = torch.tensor([150.0], device=device)  # keeps the loss away from π/2, where its sine is flat
         return Call(lambda x, targets: focal_loss(x, targets, positives.to(x.device), 21, 0.25, 1.5, 0.1))
@@ -159,10 +163,9 @@ class TestContract(OpContract):
         loss, grad = run(self.module(device), *self.inputs(device, batch=0))
         assert (loss.item(), grad.shape) == (0, (0, 7, 24))
 
-    @pytest.mark.gpu
-    def test_native_ops_refuse_any_operand_that_is_too_short(self):
+    def test_native_ops_refuse_any_operand_that_is_too_short(self, kernel_device):
         with NativeCalls() as native:
-            run(self.module("cuda"), *self.inputs("cuda"))
+            run(self.module(kernel_device), *self.inputs(kernel_device))
         for op, args in native.calls:
             for index in (0, 1, 2, 7, 8):
                 with pytest.raises(RuntimeError, match="needs"):

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from apex.contrib.group_norm import GroupNorm
 from tests.op_contract import KERNEL_DTYPES, OpContract, assert_as_exact_as_torch, error_of, misaligned
 
+pytestmark = pytest.mark.kernels
+
 
 def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -49,6 +51,8 @@ def compare(module, x):
 
 
 class TestContract(OpContract):
+    node = "GroupNorm"
+
     def module(self, device, dtype=torch.float32):
         return layer(4, 24, device, dtype)
 

@@ -6,8 +6,10 @@ from torch.testing import assert_close
 
 from apex._ops import index_mul
 from apex.contrib.index_mul_2d import index_mul_2d
-from tests.op_contract import KERNEL_DTYPES, Call, NativeCalls, OpContract, error_of, misaligned, run
+from tests.op_contract import KERNEL_DTYPES, Call, NativeCalls, OpContract, error_of, misaligned
 from tests.reference.comparison import TOLERANCE, assert_matches, strided
+
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,7 @@ def test_values(device, dtype, table_rows, rows, width):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_few_rows_go_without_the_sort(device, dtype, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)  # the stand-ins turn it on
     with NativeCalls() as native:
         check(torch.randint(3, (2000,)), 3, 8, device, dtype)
     assert not [op for op, _ in native.calls if "scatter" in str(op)]
@@ -112,6 +115,9 @@ def test_more_than_two_billion_elements():
 
 
 class TestContract(OpContract):
+    node = "GatherMultiply"
+    launches = 3
+
     def module(self, device, dtype=torch.float32):
         return Call(lambda x, index: index_mul_2d(x[:5] / 4, x, index))
 
@@ -119,10 +125,13 @@ class TestContract(OpContract):
         rows = 70 * batch
         return [torch.randn(rows, 16, device=device, dtype=dtype), torch.randint(5, (rows,), device=device)]
 
-    @pytest.mark.gpu
-    def test_kernels_run_both_ways_and_pass_opcheck(self):
-        with NativeCalls() as native:
-            run(self.module("cuda"), *self.inputs("cuda"))
-        assert len(native.calls) == 3
-        for op, args in native.calls:
-            torch.library.opcheck(op, [arg.nan_to_num() for arg in args])
+
+class TestScatterContract(TestContract):
+    """The table's gradient, which is an op of its own so that it can be differentiated."""
+
+    node = "ScatterMultiply"
+    test_empty_batch = None  # the table keeps its rows
+    test_keeps_at_most_one_activation = None  # it keeps both factors
+
+    def module(self, device, dtype=torch.float32):
+        return Call(lambda x, index: index_mul.SCATTER(index_mul.ScatterSpec(5), x, x.view_as(x), index) / 64)

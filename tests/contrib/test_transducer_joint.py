@@ -9,6 +9,8 @@ from tests.op_contract import KERNEL_DTYPES, Call, OpContract, misaligned, run
 from tests.reference import transducer as reference
 from tests.reference.comparison import assert_matches, strided
 
+pytestmark = pytest.mark.kernels
+
 LENGTHS = [(9, 3), (0, 2), (4, 6), (5, 0), (1, 1)]
 
 
@@ -138,6 +140,8 @@ def test_more_than_two_billion_elements():
 
 
 class TestContract(OpContract):
+    node = "TransducerJoint"
+
     def module(self, device, dtype=torch.float32):
         joint = TransducerJoint(relu=True)
         return Call(lambda x, f_len, g_len: joint(x[:, :4], x[:, 4:], f_len, g_len))

@@ -9,6 +9,8 @@ from tests.op_contract import KERNEL_DTYPES, Call, OpContract, misaligned, run
 from tests.reference import transducer as reference
 from tests.reference.comparison import assert_matches, strided
 
+pytestmark = pytest.mark.kernels
+
 LENGTHS = [(9, 3), (1, 0), (4, 5), (6, 0), (1, 4)]
 
 
@@ -164,6 +166,8 @@ def test_more_than_two_billion_logits():
 
 
 class TestContract(OpContract):
+    node = "TransducerLoss"
+
     def module(self, device, dtype=torch.float32):
         loss = TransducerLoss()
         return Call(lambda *inputs: loss(*inputs, 0))

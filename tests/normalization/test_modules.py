@@ -24,8 +24,6 @@ from apex.normalization import (
 from apex.normalization import fused_layer_norm as fused
 from tests.reference.norm import assert_near, reference_norm, results
 
-pytestmark = pytest.mark.kernels
-
 WIDTH = 24
 
 
@@ -87,6 +85,7 @@ def assert_trains_like(layer, run, x):
         assert_near(*pair, slack=2)
 
 
+@pytest.mark.kernels
 def test_eager(layer, x):
     assert_trains_like(layer, layer, x)
     assert_trains_like(layer, layer, x[0, 0].detach().requires_grad_())
@@ -150,6 +149,7 @@ def test_transforms(layer, x):
         assert_near(*both(lambda f: forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent), slack=4)
 
 
+@pytest.mark.kernels
 def test_double_backward(layer, x):
     leaves = [x, *list(layer.parameters())[:1]]
 
@@ -178,6 +178,7 @@ def test_activation_checkpointing(layer, x, reentrant):
 
 @pytest.mark.parametrize("kind", CLASSES)
 @pytest.mark.parametrize("memory_efficient", [False, True])
+@pytest.mark.kernels
 def test_backward_keeps_one_activation(device, kind, memory_efficient):
     layer = kind(WIDTH, memory_efficient=memory_efficient).to(device, torch.bfloat16)
     x, kept = torch.randn(100, WIDTH, device=device, dtype=torch.bfloat16, requires_grad=True), []
@@ -197,14 +198,14 @@ def test_cuda_graph_on_a_side_stream():
     assert all(torch.equal(*pair) for pair in zip(captured, results(layer, [x], dy), strict=True))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kind", CLASSES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast_narrows_only_the_result(kind, dtype):
-    layer, x = kind(WIDTH).cuda(), (torch.randn(9, WIDTH, device="cuda") + 300).requires_grad_()
+def test_autocast_narrows_only_the_result(kernel_device, kind, dtype):
+    layer, x = kind(WIDTH).to(kernel_device), (torch.randn(9, WIDTH, device=kernel_device) + 300).requires_grad_()
     torch.compiler.reset()
-    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
-        with torch.autocast("cuda", dtype):
+    compiled = [torch.compile(layer, fullgraph=True, backend="aot_eager")] if x.is_cuda or kind is FusedRMSNorm else []
+    for run in (layer, *compiled):
+        with torch.autocast(kernel_device.type, dtype):
             y = run(x)
         assert y.dtype == dtype
         assert_near(y, formula(layer)(x))
@@ -257,6 +258,7 @@ def test_attributes():
 
 
 @pytest.mark.parametrize("kind", [FusedLayerNorm, FusedRMSNorm])
+@pytest.mark.kernels
 def test_rows_of_two_dimensions(device, kind):
     layer, x = kind((3, 5)).to(device), torch.randn(2, 3, 5, device=device)
     dy = torch.randn_like(x)
@@ -302,6 +304,7 @@ FUNCTIONS = [  # with the parameters that each takes
 
 @pytest.mark.parametrize(("function", "count"), FUNCTIONS)
 @pytest.mark.parametrize("flag", [(), (True,)])
+@pytest.mark.kernels
 def test_functions_apply_with_or_without_memory_efficient(x, function, count, flag):
     assert "memory_efficient" in inspect.getfullargspec(function.forward).args
     inputs, dy = [x, *(torch.rand_like(x[0, 0]) + 0.5 for _ in range(count))], torch.randn_like(x)

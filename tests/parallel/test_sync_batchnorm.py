@@ -89,7 +89,7 @@ def on_one_rank():
     """The layer does not communicate when it is alone, so this calls the op."""
     x = torch.randn(4, 3, 5, device="cuda", requires_grad=True)
     dy = torch.randn_like(x)
-    got = batch_norm.synchronized(x, None, None, batch_norm.Settings(None, None, 0.1, 1e-5, dist.group.WORLD))
+    got = batch_norm.synchronized(x, None, None, batch_norm.Spec(None, None, 0.1, 1e-5, dist.group.WORLD))
     expected = nn.functional.batch_norm(x, None, None, training=True)
     assert_close(*((y, torch.autograd.grad(y, x, dy)) for y in (got, expected)), atol=1e-4, rtol=1e-4)
 

@@ -54,3 +54,11 @@ def read(tensor, *shape):
 def write(output, values):
     if output is not None:
         output.copy_(values.reshape(output.shape))
+
+
+def gradients(function, inputs, grad):
+    """Of ``function(*inputs)`` in float64, wherever in the dispatcher the caller is."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [read(tensor).clone().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        return torch.autograd.grad(output, leaves, read(grad).view(output.shape))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops import op
 
 #: A number, a tensor of one element, or a tensor with an element per row.
 Scalar = float | Tensor
@@ -26,11 +27,12 @@ _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 
 _WORDS_PER_ROW = _ROW.size // 8
 
 # These take raw addresses, so only this file calls them.
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define("_handle_word(Tensor tensor) -> int")
-_library.define("_pack_table(int words, int count, int column_mask, int remainder_mask, int device, int table) -> bool")
-_library.define("_multi_tensor_workspace_size() -> int")
-_library.define(
+_handle_word = op.define("_handle_word(Tensor tensor) -> int")
+_pack_table = op.define(
+    "_pack_table(int words, int count, int column_mask, int remainder_mask, int device, int table) -> bool"
+)
+_multi_tensor_workspace_size = op.define("_multi_tensor_workspace_size() -> int")
+_multi_tensor = op.define(
     "_multi_tensor(int number, int table, int count, int device, float[] numbers, Tensor[] tensors, int tensor_mask,"
     " Tensor(a!)? nonfinite, Tensor(b!)? norms, Tensor(c!)? workspace, bool avx2) -> ()"
 )
@@ -62,7 +64,7 @@ def owns_memory(kind: type) -> bool:
 @functools.cache
 def _can_borrow_handles() -> bool:
     probe = torch.empty(1, device="cpu")
-    return torch.ops.apex._handle_word(probe) == _torch.handle(probe)
+    return _handle_word(probe) == _torch.handle(probe)
 
 
 @functools.cache
@@ -72,7 +74,7 @@ def _has_avx2() -> bool:
 
 @functools.cache
 def _workspace_size() -> int:
-    return torch.ops.apex._multi_tensor_workspace_size()
+    return _multi_tensor_workspace_size()
 
 
 class Table:
@@ -102,7 +104,7 @@ class Table:
                 mask |= 1 << index
         whole = cls(count, device)
         masks = mask, has_remainders << COMPANION
-        if torch.ops.apex._pack_table.default(words.buffer_info()[0], count, *masks, whole._index, whole._address):
+        if _pack_table(words.buffer_info()[0], count, *masks, whole._index, whole._address):
             return [(count, whole)]
         stretches, start = [], 0
         for is_ordinary, sizes in itertools.groupby(whole._rows[MAX_COLUMNS::_WORDS_PER_ROW], lambda size: size >= 0):
@@ -143,7 +145,7 @@ class Table:
             results = torch.empty((norms, self._count), dtype=torch.float32, device=device)
             if device.type == "cuda":
                 workspace = results.new_empty(_workspace_size())
-        torch.ops.apex._multi_tensor.default(
+        _multi_tensor(
             int(number),
             self._address,
             self._count,

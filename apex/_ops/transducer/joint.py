@@ -1,25 +1,29 @@
 """The joint: f + g in every cell, with ReLU and dropout."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from apex._ops import backend
+from apex._ops import backend, op
 from apex._ops.transducer import layout as layouts
 from apex._ops.transducer.layout import Layout
 
 _PROBLEM = f"Tensor f, Tensor g, {layouts.SCHEMA}, bool relu, Tensor? keep, float scale"
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(f"transducer_joint_forward({_PROBLEM}, Tensor(a!) output) -> ()")
-_library.define(
+_forward_kernel = op.kernel(f"transducer_joint_forward({_PROBLEM}, Tensor(a!) output) -> ()")
+_backward_kernel = op.kernel(
     f"transducer_joint_backward({_PROBLEM}, Tensor grad_output, Tensor(a!) grad_f, Tensor(b!) grad_g) -> ()"
 )
-_library.impl("transducer_joint_forward", lambda *args: None, "Meta")
-_library.impl("transducer_joint_backward", lambda *args: None, "Meta")
 
 _NO_CELL = -1
+
+
+class Spec(NamedTuple):
+    packed_rows: int
+    relu: bool
+    scale: float  # of what dropout keeps
 
 
 def output_shape(f: Tensor, layout: Layout, packed_rows: int) -> tuple[int, ...]:
@@ -31,14 +35,20 @@ def joint(
     f: Tensor, g: Tensor, layout: Layout, packed_rows: int, relu: bool, keep: Tensor | None, scale: float
 ) -> Tensor:
     """Dropout keeps the elements that `keep` marks, times `scale`."""
-    if backend.on_kernel(f, g, *layout[:3]) and f.shape[0] > 0:
-        return _Joint.apply(f, g, *layout[:3], packed_rows, relu, keep, scale)
-    return _portable(f, g, layout, packed_rows, relu, keep, scale)
+    return JOINT(Spec(packed_rows, relu, scale), f, g, keep, *layout[:3])
 
 
-def _portable(
-    f: Tensor, g: Tensor, layout: Layout, packed_rows: int, relu: bool, keep: Tensor | None, scale: float
-) -> Tensor:
+def _why_not(spec: Spec, f: Tensor, g: Tensor, keep: Tensor | None, *lengths: Any) -> str | None:
+    return backend.why_not_kernels(f, g, *lengths) or ("the batch is empty" if f.shape[0] == 0 else None)
+
+
+def _layout(f: Tensor, g: Tensor, lengths: Sequence[Any]) -> Layout:
+    frames, positions, ends = lengths
+    return Layout(frames, positions, ends, f.shape[1], g.shape[1])
+
+
+def portable(spec: Spec, f: Tensor, g: Tensor, keep: Tensor | None, *lengths: Any) -> Tensor:
+    (packed_rows, relu, scale), layout = spec, _layout(f, g, lengths)
     layouts.require_valid("TransducerJoint", layout, packed_rows, has_labels=False)
     dtype, wide = f.dtype, torch.promote_types(f.dtype, torch.float32)
     f, g, is_cell = f.to(wide), g.to(wide), layouts.row_is_cell(layout, packed_rows)
@@ -59,40 +69,17 @@ def _select(x: Tensor, samples: Tensor, steps: Tensor, is_cell: Tensor) -> Tenso
     return pad(x.flatten(0, 1), (0, 0, 1, 0)).index_select(0, (samples * x.shape[1] + steps + 1) * is_cell)
 
 
-class _Joint(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        f: Tensor,
-        g: Tensor,
-        frames: Tensor,
-        positions: Tensor,
-        ends: Tensor | None,
-        packed_rows: int,
-        relu: bool,
-        keep: Tensor | None,
-        scale: float,
-    ) -> Tensor:
-        output = f.new_empty(output_shape(f, Layout(frames, positions, ends, f.shape[1], g.shape[1]), packed_rows))
-        torch.ops.apex.transducer_joint_forward.default(
-            f.contiguous(), g.contiguous(), frames, positions, ends, relu, keep, scale, output
-        )
-        ctx.save_for_backward(f, g, frames, positions, ends, keep)
-        ctx.relu, ctx.scale = relu, scale
-        return output
+def _forward(spec: Spec, f: Tensor, g: Tensor, keep: Tensor | None, *lengths: Any) -> tuple[Tensor, op.Saved]:
+    output = f.new_empty(output_shape(f, _layout(f, g, lengths), spec.packed_rows))
+    _forward_kernel(f.contiguous(), g.contiguous(), *lengths, spec.relu, keep, spec.scale, output)
+    return output, (f, g, keep, *lengths)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        f, g, frames, positions, ends, keep = ctx.saved_tensors
-        options = (ctx.relu, keep, ctx.scale)
-        if not backend.backward_on_kernel(grad_output):
-            layout = Layout(frames, positions, ends, f.shape[1], g.shape[1])
-            grads = backend.portable_gradients(
-                lambda f, g: _portable(f, g, layout, grad_output.shape[0], *options), (f, g), grad_output
-            )
-        else:
-            grads = f.new_empty(f.shape), g.new_empty(g.shape)
-            torch.ops.apex.transducer_joint_backward.default(
-                f.contiguous(), g.contiguous(), frames, positions, ends, *options, grad_output.contiguous(), *grads
-            )
-        return *grads, *[None] * 7
+
+def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
+    f, g, keep, *lengths = saved
+    grads = f.new_empty(f.shape), g.new_empty(g.shape)
+    _backward_kernel(f.contiguous(), g.contiguous(), *lengths, spec.relu, keep, spec.scale, grad.contiguous(), *grads)
+    return *grads, None, None, None, None
+
+
+JOINT = op.Op("TransducerJoint", portable=portable, forward=_forward, backward=_backward, why_not=_why_not)

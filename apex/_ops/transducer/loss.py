@@ -1,24 +1,24 @@
 """The loss: minus the log of the probability of all alignments."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from apex._ops import backend, indices
+from apex._ops import backend, indices, op
 from apex._ops.transducer import layout as layouts
 from apex._ops.transducer.layout import Layout
 
 _PROBLEM = f"Tensor logits, Tensor labels, {layouts.SCHEMA}, int blank"
-_library = torch.library.Library("apex", "FRAGMENT")
-_library.define(f"transducer_loss_forward({_PROBLEM}, Tensor(a!) scores, Tensor(b!) paths, Tensor(c!) losses) -> ()")
-_library.define(
+_forward_kernel = op.kernel(
+    f"transducer_loss_forward({_PROBLEM}, Tensor(a!) scores, Tensor(b!) paths, Tensor(c!) losses) -> ()"
+)
+_backward_kernel = op.kernel(
     f"transducer_loss_backward({_PROBLEM}, Tensor scores, Tensor paths, Tensor grad_losses, Tensor(a!) grad_logits)"
     " -> ()"
 )
-_library.impl("transducer_loss_forward", lambda *args: None, "Meta")
-_library.impl("transducer_loss_backward", lambda *args: None, "Meta")
 
 _SCORES_PER_CELL = 4  # the floats of CellScores
 
@@ -26,17 +26,30 @@ _SCORES_PER_CELL = 4  # the floats of CellScores
 _IMPOSSIBLE = -1e30
 
 
+class Spec(NamedTuple):
+    max_frames: int
+    max_positions: int
+    blank: int
+    with_paths: bool
+
+
 def loss(logits: Tensor, labels: Tensor, layout: Layout, blank: int, with_paths: bool) -> tuple[Tensor, list[Tensor]]:
     """Each sample's loss; and if asked, α and β [batch, max_frames, max_positions], with -inf outside the lattice."""
-    if backend.on_kernel(logits, labels, *layout[:3]) and labels.shape[0] > 0:
-        losses, paths = _Loss.apply(logits, labels, *layout[:3], layout.max_frames, blank)
-    else:
-        losses, paths = _portable(logits, labels, layout, blank, with_paths)
-    return losses, list(paths.masked_fill(~layouts.is_cell(layout), -torch.inf).unbind()) if with_paths else []
+    losses, paths = LOSS(Spec(*layout[3:], blank, with_paths), logits, labels, *layout[:3])
+    if not with_paths:
+        return losses, []
+    return losses, list(paths.detach().masked_fill(~layouts.is_cell(layout), -torch.inf).unbind())
 
 
-def _portable(logits: Tensor, labels: Tensor, layout: Layout, blank: int, with_paths: bool) -> tuple[Tensor, Any]:
+def _why_not(spec: Spec, logits: Tensor, labels: Tensor, *lengths: Any) -> str | None:
+    return backend.why_not_kernels(logits, labels, *lengths) or ("the batch is empty" if labels.shape[0] == 0 else None)
+
+
+def portable(
+    spec: Spec, logits: Tensor, labels: Tensor, frames: Tensor, positions: Tensor, ends: Tensor | None
+) -> tuple[Tensor, Any]:
     """Works through the diagonals t + u = d, each of which depends only on its neighbour."""
+    layout, (blank, with_paths) = Layout(frames, positions, ends, spec.max_frames, spec.max_positions), spec[2:]
     blanks, emits = (_by_diagonal(scores, layout) for scores in _scores(logits, labels, layout, blank))
     t, u = layouts.grid(layout)
     last_u = (layout.positions - 1)[:, None]
@@ -90,41 +103,34 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return torch.stack([a, b]).logsumexp(0)  # the second derivative of torch.logaddexp overflows
 
 
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        labels: Tensor,
-        frames: Tensor,
-        positions: Tensor,
-        ends: Tensor | None,
-        max_frames: int,
-        blank: int,
-    ) -> tuple[Tensor, Tensor]:
-        cells = (labels.shape[0], max_frames, labels.shape[1] + 1)
-        scores = logits.new_empty(*cells, _SCORES_PER_CELL, dtype=torch.float32)
-        paths, losses = logits.new_empty(2, *cells, dtype=torch.float32), logits.new_empty(cells[0])
-        torch.ops.apex.transducer_loss_forward.default(
-            logits.contiguous(), labels, frames, positions, ends, blank, scores, paths, losses
-        )
-        ctx.save_for_backward(logits, labels, frames, positions, ends, scores, paths)
-        ctx.mark_non_differentiable(paths)
-        ctx.blank = blank
-        return losses, paths
+def _forward(spec: Spec, logits: Tensor, labels: Tensor, *lengths: Any) -> tuple[Any, op.Saved]:
+    cells = (labels.shape[0], spec.max_frames, labels.shape[1] + 1)
+    scores = logits.new_empty(*cells, _SCORES_PER_CELL, dtype=torch.float32)
+    paths, losses = logits.new_empty(2, *cells, dtype=torch.float32), logits.new_empty(cells[0])
+    _forward_kernel(logits.contiguous(), labels, *lengths, spec.blank, scores, paths, losses)
+    return (losses, paths), (logits, labels, *lengths, scores, paths)
 
-    @staticmethod
-    def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        logits, labels, frames, positions, ends, scores, paths = ctx.saved_tensors
-        if not backend.backward_on_kernel(grad_losses):
-            layout = Layout(frames, positions, ends, *paths.shape[2:])
-            (grad_logits,) = backend.portable_gradients(
-                lambda logits: _portable(logits, labels, layout, ctx.blank, False)[0], (logits,), grad_losses
-            )
-        else:
-            grad_logits = logits.new_empty(logits.shape)
-            problem = (logits.contiguous(), labels, frames, positions, ends, ctx.blank)
-            torch.ops.apex.transducer_loss_backward.default(
-                *problem, scores, paths, grad_losses.contiguous(), grad_logits
-            )
-        return grad_logits, *[None] * 6
+
+def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor | None, _: Any) -> op.Gradients:
+    if grad is None:
+        return [None] * 5
+    logits, *integers, scores, paths = saved
+    grad_logits = logits.new_empty(logits.shape)
+    _backward_kernel(logits.contiguous(), *integers, spec.blank, scores, paths, grad.contiguous(), grad_logits)
+    return grad_logits, None, None, None, None
+
+
+def _portable_backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor, _: Any) -> op.Gradients:
+    spec = spec._replace(with_paths=False)
+    return backend.portable_gradients(lambda *tensors: portable(spec, *tensors)[0], saved[:5], grad)
+
+
+LOSS = op.Op(
+    "TransducerLoss",
+    portable=portable,
+    forward=_forward,
+    backward=_backward,
+    portable_backward=_portable_backward,
+    why_not=_why_not,
+    has_many_outputs=True,
+)

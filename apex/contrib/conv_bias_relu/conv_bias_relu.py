@@ -1,15 +1,22 @@
 """x is [N, C, H, W], weight [K, C, R, S], and bias and scale [1, K, 1, 1] or [K]. Results are channels-last."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._ops.backend import takes_function
+from apex import _torch
+from apex._ops import backend, op
 
 # The dtypes for which torch supports cuDNN's convolution with the bias and the ReLU in one call.
 _FUSED_DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.float32)
+
+
+class _Spec(NamedTuple):
+    padding: int
+    stride: int
 
 
 def ConvBias(x: Tensor, weight: Tensor, bias: Tensor, padding: int, stride: int) -> Tensor:
@@ -21,13 +28,13 @@ def ConvBias(x: Tensor, weight: Tensor, bias: Tensor, padding: int, stride: int)
 def ConvBiasReLU(x: Tensor, weight: Tensor, bias: Tensor, padding: int, stride: int) -> Tensor:
     """relu(conv + bias)."""
     _check(x, weight, padding, stride, bias=bias)
-    return _rectified(*_operands(x, weight, bias), None, padding, stride)
+    return _RECTIFIED(_Spec(padding, stride), *_operands(x, weight, bias), None)
 
 
 def ConvBiasMaskReLU(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor, padding: int, stride: int) -> Tensor:
     """relu((conv + bias)·mask), for an int8 or bool mask of zeros and ones in the result's shape."""
     _check(x, weight, padding, stride, mask, bias=bias)
-    return _rectified(*_operands(x, weight, bias), mask.bool(), padding, stride)
+    return _RECTIFIED(_Spec(padding, stride), *_operands(x, weight, bias), mask.bool())
 
 
 def ConvFrozenScaleBiasReLU(
@@ -37,7 +44,7 @@ def ConvFrozenScaleBiasReLU(
     _check(x, weight, padding, stride, scale=scale, bias=bias)
     # Scaling the filters spares a pass over the activations in each direction.
     scaled = (weight * scale.detach().reshape(-1, 1, 1, 1)).to(weight.dtype)
-    return _rectified(*_operands(x, scaled, bias.detach()), None, padding, stride)
+    return _RECTIFIED(_Spec(padding, stride), *_operands(x, scaled, bias.detach()), None)
 
 
 def _output_shape(x: Tensor, weight: Tensor, padding: int, stride: int) -> tuple[int, ...]:
@@ -47,7 +54,7 @@ def _output_shape(x: Tensor, weight: Tensor, padding: int, stride: int) -> tuple
 
 def _check(x: Tensor, weight: Tensor, padding: int, stride: int, mask: Tensor | None = None, **vectors: Tensor) -> None:
     """cuDNN's fused call checks nothing for itself."""
-    if torch.jit.is_tracing():  # sizes are tensors there, and the plain operators check them
+    if _torch.is_tracing():  # sizes are tensors there, and the plain operators check them
         return
     if x.dim() != 4 or weight.dim() != 4 or x.shape[1] != weight.shape[1]:
         raise RuntimeError(
@@ -75,15 +82,13 @@ def _check(x: Tensor, weight: Tensor, padding: int, stride: int, mask: Tensor | 
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # vmap knows no memory format
+    if _torch.is_in_torch_func():  # vmap knows no memory format
         return tensor
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
+    if dtype := backend.autocast_dtype(x):
         x, weight = x.to(dtype), weight.to(dtype)
     if weight.dtype != x.dtype or not x.is_floating_point():
         raise RuntimeError(
@@ -92,10 +97,12 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, 
     return _channels_last(x), _channels_last(weight), bias.flatten().to(x.dtype).contiguous()
 
 
-def _rectified(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None, padding: int, stride: int) -> Tensor:
-    if takes_function(x, weight, bias, mask) and not torch.compiler.is_compiling():
-        return _Rectified.apply(x, weight, bias, mask, padding, stride)
-    y = functional.conv2d(x, weight, bias, stride, padding)
+def _why_not(spec: _Spec, *tensors: Tensor | None) -> str | None:
+    return "torch.compile fuses it itself" if torch.compiler.is_compiling() else backend.why_not_function(*tensors)
+
+
+def _portable(spec: _Spec, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    y = functional.conv2d(x, weight, bias, spec.stride, spec.padding)
     return _channels_last((y if mask is None else y * mask).relu())
 
 
@@ -110,27 +117,34 @@ def _fuses(x: Tensor, weight: Tensor, padding: int, stride: int) -> bool:
     )
 
 
-class _Rectified(torch.autograd.Function):
-    """The result is zero wherever the mask or the ReLU stops the gradient, so backward needs no mask."""
+def _geometry(spec: _Spec) -> tuple[list[int], list[int], list[int]]:
+    return [spec.stride] * 2, [spec.padding] * 2, [1, 1]
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None, padding: int, stride: int
-    ) -> Tensor:
-        ctx.geometry = geometry = ([stride] * 2, [padding] * 2, [1, 1])
-        if _fuses(x, weight, padding, stride):
-            y = torch.cudnn_convolution_relu(x, weight, bias, *geometry, 1)
-        else:
-            y = functional.conv2d(x, weight, bias, stride, padding).relu_()
-        y = _channels_last(y if mask is None else y.mul_(mask))
-        ctx.save_for_backward(x, weight, y)
-        return y
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, y = ctx.saved_tensors
-        passed = torch.ops.aten.threshold_backward(dy, y, 0)
-        grads = torch.ops.aten.convolution_backward(
-            passed, x, weight, weight.shape[:1], *ctx.geometry, False, [0, 0], 1, ctx.needs_input_grad[:3]
-        )
-        return *grads, None, None, None
+def _forward(spec: _Spec, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None) -> tuple[Tensor, op.Saved]:
+    if _fuses(x, weight, *spec):
+        y = torch.cudnn_convolution_relu(x, weight, bias, *_geometry(spec), 1)
+    else:
+        y = functional.conv2d(x, weight, bias, spec.stride, spec.padding).relu_()
+    y = _channels_last(y if mask is None else y.mul_(mask))
+    return y, (x, weight, y)
+
+
+def _backward(spec: _Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> op.Gradients:
+    """The result is zero wherever the mask or the ReLU stops the gradient, so this needs no mask."""
+    x, weight, y = saved
+    passed = torch.ops.aten.threshold_backward(dy, y, 0)
+    grads = torch.ops.aten.convolution_backward(
+        passed, x, weight, weight.shape[:1], *_geometry(spec), False, [0, 0], 1, wanted[:3]
+    )
+    return *grads, None
+
+
+_RECTIFIED = op.Op(
+    "ConvBiasReLU",
+    portable=_portable,
+    forward=_forward,
+    backward=_backward,
+    portable_backward=_backward,
+    why_not=_why_not,
+)

@@ -1,8 +1,8 @@
 """`SyncBatchNorm` for the shape [N, C, H, W], over blocks of ranks."""
 
-import torch
 from torch import Tensor
 
+from apex._ops import backend
 from apex.parallel.optimized_sync_batchnorm import _BlockBatchNorm
 
 
@@ -30,8 +30,6 @@ class GroupBatchNorm2d(_BlockBatchNorm):
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if input.dim() != 4:
             raise ValueError(f"GroupBatchNorm2d: the input has shape {tuple(input.shape)}; pass [N, C, H, W]")
-        kind = input.device.type
-        is_eligible = input.is_floating_point() and input.dtype != torch.float64
-        if is_eligible and kind != "meta" and torch.is_autocast_enabled(kind):
-            input = input.to(torch.get_autocast_dtype(kind))
+        if dtype := backend.autocast_dtype(input):
+            input = input.to(dtype)
         return super().forward(input)

@@ -1,31 +1,40 @@
 """Attention within each sequence of a packed [total, 3, heads, d] tensor. Nothing here waits for the GPU."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._ops.backend import as_output, takes_function
+from apex._ops import backend, op
 from apex.contrib._attention import MOST_SEQUENCES, attend, hiding_bias, pad_heads
 
 # Above this, flash attention has no backward on cards with 100 KB of shared memory.
 _WIDEST_FLASH_HEAD = 192
 
 
+class _Spec(NamedTuple):
+    max_s: int
+    dropout: float
+    width: int  # of a head, before it is padded
+
+
 def packed_attention(qkv: Tensor, cu_seqlens: Tensor, max_s: int, dropout: float) -> Tensor:
     """Returns [total, heads, d]. Rows past the last sequence are never used, and get zeros both ways."""
-    if not torch.jit.is_tracing():  # sizes are tensors there
+    if not _torch.is_tracing():  # sizes are tensors there
         max_s = _checked_longest(qkv, cu_seqlens, int(max_s), dropout)
     (qkv,) = _cast_if_autocast_enabled(qkv)
     bounds = cu_seqlens.to(qkv.device)
-    if not _suits_flash(qkv, bounds, max_s):
-        return _padded(qkv, bounds.long(), max_s, dropout)
     width = qkv.shape[3]
+    spec = _Spec(max_s, float(dropout), width)
+    if _why_not_flash(spec, qkv, bounds):
+        return _padded(spec, qkv, bounds)
     aligned = pad_heads(qkv).contiguous()
     if not torch.compiler.is_compiling() and aligned.storage_offset() % 8:  # the kernel loads 16 bytes at a time
         aligned = aligned.clone()
-    output = _Flash.apply(aligned, bounds.int().contiguous(), max_s, float(dropout), width**-0.5)
+    output = _FLASH.apply(spec, aligned, bounds.int().contiguous())
     return output[..., :width].contiguous() if width % 8 else output
 
 
@@ -45,8 +54,8 @@ def _checked_longest(qkv: Tensor, cu_seqlens: Tensor, max_s: int, dropout: float
     bounds = cu_seqlens.long()
     lengths = bounds.diff()
     valid = (lengths.clamp(0, max_s) == lengths).all() & (bounds[0] == 0) & (bounds[-1] <= total)
-    if not cu_seqlens.is_cpu or torch.compiler.is_compiling() or not takes_function(cu_seqlens):
-        torch._assert_async(valid, "FMHA: cu_seqlens must rise from 0 to at most the rows of qkv, in steps up to max_s")
+    if not cu_seqlens.is_cpu or torch.compiler.is_compiling() or backend.why_not_function(cu_seqlens):
+        _torch.assert_async(valid, "FMHA: cu_seqlens must rise from 0 to at most the rows of qkv, in steps up to max_s")
         return min(max_s, total)
     if not valid:
         raise RuntimeError(
@@ -56,6 +65,7 @@ def _checked_longest(qkv: Tensor, cu_seqlens: Tensor, max_s: int, dropout: float
     return max(lengths.tolist(), default=0)
 
 
+@_torch.constant_result
 def _has_flash(device: torch.device) -> bool:
     return (
         device.type == "cuda"
@@ -65,48 +75,40 @@ def _has_flash(device: torch.device) -> bool:
     )
 
 
-_has_flash._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch.compile calls it instead of tracing it
+def _why_not_flash(spec: _Spec, qkv: Tensor, bounds: Tensor) -> str | None:
+    if reason := backend.why_not_function(qkv, bounds):
+        return reason
+    if qkv.dtype not in (torch.float16, torch.bfloat16) or spec.width > _WIDEST_FLASH_HEAD:
+        return "flash attention takes neither this dtype nor heads so wide"
+    if not (0 < bounds.shape[0] - 1 <= MOST_SEQUENCES and spec.max_s > 0 and qkv.numel() > 0):
+        return "the batch is empty, or has too many sequences"
+    return None if _has_flash(qkv.device) else "the device has no flash attention"
 
 
-def _suits_flash(qkv: Tensor, bounds: Tensor, max_s: int) -> bool:
-    return (
-        takes_function(qkv, bounds)
-        and qkv.dtype in (torch.float16, torch.bfloat16)
-        and qkv.shape[3] <= _WIDEST_FLASH_HEAD
-        and 0 < bounds.shape[0] - 1 <= MOST_SEQUENCES
-        and max_s > 0
-        and qkv.numel() > 0
-        and _has_flash(qkv.device)
-    )
-
-
-class _Flash(torch.autograd.Function):
+def _flash_forward(spec: _Spec, qkv: Tensor, bounds: Tensor) -> tuple[Tensor, op.Saved]:
     """torch's variable-length flash attention. Its public wrapper has no dropout, and leaves spare rows unwritten."""
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bounds: Tensor, max_s: int, dropout: float, scale: float) -> Tensor:
-        output, log_sums, seed, offset, _ = torch.ops.aten._flash_attention_forward(
-            *qkv.unbind(1), bounds, bounds, max_s, max_s, dropout, False, False, scale=scale
-        )
-        spare = (torch.arange(qkv.shape[0], device=qkv.device) >= bounds[-1])[:, None, None]
-        output = as_output(output.masked_fill_(spare, 0))
-        ctx.save_for_backward(qkv, bounds, output, log_sums, seed, offset, spare)
-        ctx.max_s, ctx.dropout, ctx.scale = max_s, dropout, scale
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, bounds, output, log_sums, seed, offset, spare = ctx.saved_tensors
-        layout = (bounds, bounds, ctx.max_s, ctx.max_s)
-        grads = torch.ops.aten._flash_attention_backward(
-            dout, *qkv.unbind(1), output, log_sums, *layout, ctx.dropout, False, seed, offset, scale=ctx.scale
-        )
-        return torch.stack(grads, 1).masked_fill_(spare[:, None], 0), None, None, None, None
+    layout = (bounds, bounds, spec.max_s, spec.max_s)
+    output, log_sums, seed, offset, _ = _torch.flash_attention_forward(
+        *qkv.unbind(1), *layout, spec.dropout, False, False, scale=spec.width**-0.5
+    )
+    spare = (torch.arange(qkv.shape[0], device=qkv.device) >= bounds[-1])[:, None, None]
+    output = backend.as_output(output.masked_fill_(spare, 0))
+    return output, (qkv, bounds, output, log_sums, seed, offset, spare)
 
 
-def _padded(qkv: Tensor, bounds: Tensor, max_s: int, dropout: float) -> Tensor:
+def _flash_backward(spec: _Spec, saved: op.Saved, wanted: Sequence[bool], dout: Tensor) -> op.Gradients:
+    qkv, bounds, output, log_sums, seed, offset, spare = saved
+    layout = (bounds, bounds, spec.max_s, spec.max_s)
+    grads = _torch.flash_attention_backward(
+        dout, *qkv.unbind(1), output, log_sums, *layout, spec.dropout, False, seed, offset, scale=spec.width**-0.5
+    )
+    return torch.stack(grads, 1).masked_fill_(spare[:, None], 0), None
+
+
+def _padded(spec: _Spec, qkv: Tensor, bounds: Tensor) -> Tensor:
     """Spreads the sequences into a [batch, max_s] grid, attends with a padding mask, and packs the result."""
-    if not torch.jit.is_tracing() and (max_s == 0 or bounds.shape[0] == 1 or qkv.numel() == 0):
+    max_s, dropout, bounds = spec.max_s, spec.dropout, bounds.long()
+    if not _torch.is_tracing() and (max_s == 0 or bounds.shape[0] == 1 or qkv.numel() == 0):
         return torch.where(qkv.new_zeros((), dtype=torch.bool), qkv[:, 0], 0)  # zeros, in the graph
     sources = bounds[:-1, None] + torch.arange(max_s, device=qkv.device)
     padding = sources >= bounds[1:, None]
@@ -124,3 +126,13 @@ def _rows(source: Tensor, index: Tensor, absent: Tensor) -> Tensor:
     """``source[index]``, with zeros where `absent`, whatever the index is there."""
     taken = source.index_select(0, index.masked_fill(absent, 0))
     return taken.masked_fill_(absent.view(-1, *[1] * (source.dim() - 1)), 0)
+
+
+_FLASH = op.Op(
+    "PackedAttention",
+    portable=_padded,
+    forward=_flash_forward,
+    backward=_flash_backward,
+    portable_backward=_flash_backward,  # the portable form would drop other weights
+    why_not=_why_not_flash,
+)

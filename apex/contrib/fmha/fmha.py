@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex import _torch
 from apex.contrib.fmha._packed import packed_attention
 
 
 # Compiled, the two results would be siblings in one node, with no path between them. This is torch.compiler.disable
 # without its import of the compiler.
-@torch._disable_dynamo
+@_torch.disable_compiler
 def _recorded(qkv: Tensor, cu_seqlens: Tensor, max_s: int, dropout: float) -> tuple[Tensor, Tensor]:
     """The two ends of a graph through torch's attention, whose own backward knows the dropout mask."""
     with torch.enable_grad():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops import focal_loss as ops
+from apex._ops.focal_loss import FOCAL_LOSS, Spec, check
 
 
 class FocalLoss(torch.autograd.Function):
@@ -23,13 +23,12 @@ class FocalLoss(torch.autograd.Function):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         # torch.jit and torch.func cannot see through a Function. torch.compile can, and goes straight to `forward`.
-        problem = ops.Problem(
-            cls_output, cls_targets_at_level, num_positives_sum, num_real_classes, alpha, gamma, label_smoothing
-        )
-        if ops.on_kernel(problem):
-            return super().apply(*problem)
-        ops.check(problem)
-        return ops.portable_forward(problem)
+        spec = Spec(num_real_classes, alpha, gamma, label_smoothing)
+        tensors = (cls_output, cls_targets_at_level, num_positives_sum)
+        if not FOCAL_LOSS.why_not(spec, *tensors):
+            return super().apply(*tensors, *spec)
+        check(spec, *tensors)
+        return FOCAL_LOSS.portable(spec, *tensors)
 
     @staticmethod
     def forward(
@@ -43,15 +42,13 @@ class FocalLoss(torch.autograd.Function):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         tensors = (cls_output, cls_targets_at_level, num_positives_sum)
-        ctx.numbers = (num_real_classes, alpha, gamma, label_smoothing)
-        problem = ops.Problem(*tensors, *ctx.numbers)
-        ops.check(problem)
-        ctx.save_for_backward(*tensors)
-        return ops.forward(problem)
+        spec = Spec(num_real_classes, alpha, gamma, label_smoothing)
+        check(spec, *tensors)
+        return FOCAL_LOSS.record(ctx, spec, *tensors)
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return ops.backward(ops.Problem(*ctx.saved_tensors, *ctx.numbers), grad_loss), *[None] * 6
+        return *FOCAL_LOSS.gradients(ctx, (True, False, False), grad_loss), None, None, None, None
 
 
 def focal_loss(
@@ -68,6 +65,6 @@ def focal_loss(
     Target -2 drops its row, and any other negative target is background. Classes from ``num_real_classes`` on are
     padding. The result is a float32 scalar (float64 for float64 logits).
     """
-    return FocalLoss.apply(
-        cls_output, cls_targets_at_level, num_positive_sum, num_real_classes, alpha, gamma, label_smoothing
-    )
+    spec = Spec(num_real_classes, alpha, gamma, label_smoothing)
+    check(spec, cls_output, cls_targets_at_level, num_positive_sum)
+    return FOCAL_LOSS(spec, cls_output, cls_targets_at_level, num_positive_sum)

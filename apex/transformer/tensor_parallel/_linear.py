@@ -1,14 +1,14 @@
 """The product of a parallel linear layer, whose backward communicates while it multiplies."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex._ops import weight_gradient
+from apex._ops import backend, op, weight_gradient
 from apex.transformer import _collectives, parallel_state
 from apex.transformer.tensor_parallel import mappings
 
@@ -23,41 +23,43 @@ def _main_grad(weight: Tensor) -> Tensor:
     return main_grad
 
 
-class _Linear(torch.autograd.Function):
+class _Spec(NamedTuple):
+    find_main_grad: Callable[[], Tensor] | None
+    sums_grad: bool
+    gathers_rows: bool
+
+
+def _forward(spec: _Spec, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, op.Saved]:
     """On matrices, so that the output is no view and may be changed in place."""
+    return F.linear(_collectives.gather_rows(x) if spec.gathers_rows else x, weight, bias), (x, weight)
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        find_main_grad: Callable[[], Tensor] | None,
-        sums_grad: bool,
-        gathers_rows: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.find_main_grad, ctx.sums_grad, ctx.gathers_rows = find_main_grad, sums_grad, gathers_rows
-        return F.linear(_collectives.gather_rows(x) if gathers_rows else x, weight, bias)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad[:3]
-        main_grad = ctx.find_main_grad() if needs_dweight and ctx.find_main_grad else None
-        start_x, start_dx = _moves(ctx.sums_grad, ctx.gathers_rows)
+def _backward(spec: _Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> op.Gradients:
+    (x, weight), (needs_dx, needs_dweight, needs_dbias) = saved, wanted
+    main_grad = spec.find_main_grad() if needs_dweight and spec.find_main_grad else None
+    start_x, start_dx = _moves(spec.sums_grad, spec.gathers_rows)
 
-        # Each move is started before a product that does not need it.
-        whole_x = start_x(x) if needs_dweight else None
-        dx = start_dx(dy @ weight) if needs_dx else None
-        dweight = None
-        if whole_x and main_grad is not None:
-            weight_gradient.accumulate(whole_x(), dy, main_grad)
-        elif whole_x:
-            dweight = dy.t() @ whole_x()
-        dbias = dy.sum(0) if needs_dbias else None
-        return dx() if dx else None, dweight, dbias, None, None, None
+    # Each move is started before a product that does not need it.
+    whole_x = start_x(x) if needs_dweight else None
+    dx = start_dx(dy @ weight) if needs_dx else None
+    dweight = None
+    if whole_x and main_grad is not None:
+        weight_gradient.accumulate(whole_x(), dy, main_grad)
+    elif whole_x:
+        dweight = dy.t() @ whole_x()
+    dbias = dy.sum(0) if needs_dbias else None
+    return dx() if dx else None, dweight, dbias
 
+
+_LINEAR = op.Op(
+    "ParallelLinear",
+    portable=None,
+    forward=_forward,
+    backward=_backward,
+    portable_backward=_backward,
+    why_not=op.why_not_function,
+    autocast=backend.cast_like_linear,
+)
 
 _Start = Callable[[Tensor], _collectives.Pending]
 
@@ -91,13 +93,6 @@ def _moves(sums_grad: bool, gathers_rows: bool) -> tuple[_Start, _Start]:
     return _STAY, _collectives.start_sum_in_place if sums_grad else _STAY
 
 
-def _as_autocast_would(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
-
-
 def linear_with_grad_accumulation_and_async_allreduce(
     input: Tensor,
     weight: Tensor,
@@ -124,13 +119,7 @@ def linear_with_grad_accumulation_and_async_allreduce(
     leading = list(input.shape[:-1])
     if gathers_rows:
         leading[0] *= ranks
-    output = _Linear.apply(
-        _as_autocast_would(input).reshape(-1, weight.shape[1]),
-        _as_autocast_would(weight),
-        None if bias is None else _as_autocast_would(bias),
-        # Of the parameter and not its cast copy, and not before backward: trainers attach the buffer late.
-        functools.partial(_main_grad, weight) if gradient_accumulation_fusion else None,
-        async_grad_allreduce and ranks > 1,
-        gathers_rows,
-    )
-    return output.view(*leading, weight.shape[0])
+    # Of the parameter and not its cast copy, and not before backward: trainers attach the buffer late.
+    find_main_grad = functools.partial(_main_grad, weight) if gradient_accumulation_fusion else None
+    spec = _Spec(find_main_grad, async_grad_allreduce and ranks > 1, gathers_rows)
+    return _LINEAR(spec, input.reshape(-1, weight.shape[1]), weight, bias).view(*leading, weight.shape[0])

@@ -17,7 +17,10 @@ from apex.transformer.functional.fused_softmax import (
     scaled_masked_softmax,
     scaled_upper_triang_masked_softmax,
 )
+from tests.op_contract import Call, OpContract
 from tests.reference.norm import DTYPES, LAYOUTS, Guarded, assert_near, error, misaligned, results
+
+pytestmark = pytest.mark.kernels
 
 SCALE = 0.7
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -338,3 +341,17 @@ def test_past_two_to_the_32_elements(kernels):
     want = results(lambda x: reference(x, above_diagonal(x)), [tail], tail, torch.float64)
     for result, value in zip(results(causal, [x], x), want, strict=True):
         assert_near(result[-1:], value, slack=8)
+
+
+class TestContract(OpContract):
+    node = "Softmax"
+    test_output_may_be_changed_in_place = None  # backward reads it
+
+    def module(self, device, dtype=torch.float32):
+        return Call(lambda x, mask: scaled_masked_softmax(x, mask, SCALE))
+
+    def inputs(self, device, dtype=torch.float32, batch=2):
+        return [
+            torch.randn(batch, 3, 4, 9, device=device, dtype=dtype),
+            torch.rand(batch, 1, 4, 9, device=device) < 0.3,
+        ]

@@ -1,11 +1,13 @@
 """Losses fused with the layer before them."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex import _torch
+from apex._ops import backend, head_rows, ignored_rows
 from apex._ops import linear_cross_entropy as _op
 
 __all__ = ["linear_cross_entropy"]
@@ -24,8 +26,11 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     num_items_in_batch: Tensor | float | None = None,
     chunk_size: int | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    """``F.cross_entropy`` of ``F.linear(input, weight, bias)``, in fp32, without ever holding all the logits.
+    """``F.cross_entropy`` of ``F.linear(input, weight, bias)``, in fp32, with a chunk of the logits at a time.
 
     Args:
         input: [..., H].
@@ -33,29 +38,48 @@ def linear_cross_entropy(
         target: [...], the class of each row. One that is neither a class nor `ignore_index` has a NaN loss.
         num_items_in_batch: what "mean" divides by, in place of the number of targets that are not ignored. Under
             gradient accumulation, pass that number for all the micro-batches together.
-        chunk_size: how many rows of logits exist at a time; by default up to 4096, and fewer for a large V.
+        chunk_size: how many rows of logits exist at a time; by default from 1024 to a few times H.
+        softcap: the logits are ``softcap * tanh(logit_scale * F.linear(...) / softcap)``.
+        logit_scale: multiplies the logits, before any cap.
+        z_loss: this times the square of its logits' logsumexp is added to the loss of each row that is not ignored.
     """
     _check_options(reduction, label_smoothing, num_items_in_batch, chunk_size)
-    if not torch.jit.is_tracing():
+    _check_logit_options(softcap, logit_scale, z_loss)
+    if not _torch.is_tracing():
         _check_tensors(input, weight, target, bias)
     dtype = _logits_dtype(input, weight, bias)
     labels = target.flatten().long()
     hidden = input.flatten(0, -2) if input.dim() > 1 else input[None]
-    wanted = _op.wanted_gradients(hidden, weight, bias)
-    spec = _op.Spec(dtype, ignore_index, float(label_smoothing), chunk_size, reduction != "none", wanted)
-    loss = _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels)
+    cap = None if softcap is None else float(softcap)
+    rows = head_rows.Spec(float(label_smoothing), ignore_index, float(logit_scale), cap, float(z_loss))
+    kept = ignored_rows.rows_to_keep(labels, ignore_index, weight)
+    spec = _op.Spec(rows, dtype, chunk_size, kept, reduction != "none", _op.wanted_gradients(hidden, weight, bias))
     if reduction != "mean":
+        loss = _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None)
         return loss.view(target.shape) if reduction == "none" else loss
 
-    if num_items_in_batch is None:
-        count = (labels != ignore_index).sum()
-    elif isinstance(num_items_in_batch, Tensor):
-        count = num_items_in_batch.to(loss.device)
+    items, wide = num_items_in_batch, torch.promote_types(dtype, torch.float32)
+    if items is None:
+        divisor = (labels != ignore_index).sum(dtype=wide)
+    elif not isinstance(items, Tensor):
+        divisor = hidden.new_full((), items, dtype=wide)
+    elif items.requires_grad or items.dim() > 0:
+        return _op.mean(_op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None), items.to(hidden.device))
     else:
-        count = torch.zeros_like(loss) + num_items_in_batch
-    # As in torch, the mean of nothing is NaN, yet its gradients are zero and so spoil no accumulated ones.
-    is_empty = count == 0
-    return (loss / count.masked_fill(is_empty, 1)).masked_fill(is_empty, torch.nan)
+        divisor = items.to(hidden.device, wide)
+    return _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, divisor)
+
+
+def _check_logit_options(softcap: float | None, logit_scale: float, z_loss: float) -> None:
+    for name, value in (("softcap", softcap), ("logit_scale", logit_scale), ("z_loss", z_loss)):
+        if isinstance(value, Tensor):
+            raise TypeError(f"linear_cross_entropy: {name} is a tensor, which would get no gradient; pass a number")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"linear_cross_entropy: softcap is {softcap}; give a positive number, or None for no cap")
+    if not 0 < logit_scale < math.inf:
+        raise ValueError(f"linear_cross_entropy: logit_scale is {logit_scale}; it must be positive and finite")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"linear_cross_entropy: z_loss is {z_loss}; it must be finite and not negative")
 
 
 def _check_options(reduction: str, smoothing: float, items: Tensor | float | None, chunk_size: int | None) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from apex._fuse import guards
-from apex._ops.swiglu import swiglu
+from apex.functional import gated_activation
 
 _SILUS = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
@@ -31,9 +31,6 @@ def make_swiglu_forward(original: Any) -> Callable[..., Tensor]:
     def forward(self: Any, x: Tensor) -> Tensor:
         if not guards.on_kernel(x) or swiglu_obstacle(self):
             return original.forward(self, x)
-        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
-        if guards.why_linear_must_run(down) or down.bias is not None:
-            return down(swiglu(gate, up))
-        return swiglu(gate, up, down.weight)
+        return self.down_proj(gated_activation(self.gate_proj(x), self.up_proj(x)))
 
     return forward

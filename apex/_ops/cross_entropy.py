@@ -21,10 +21,6 @@ _backward_kernel = op.kernel(
     f"cross_entropy_backward({_PROBLEM}, Tensor maxima, Tensor log_sums, Tensor grad_losses, Tensor(a!) grad_logits)"
     " -> ()"
 )
-_backward_in_place_kernel = op.kernel(
-    "cross_entropy_backward_in_place(Tensor(a!) logits, Tensor labels, float smoothing, int? padding_label,"
-    " Tensor maxima, Tensor log_sums, Tensor grad_losses) -> ()"
-)
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -82,17 +78,6 @@ def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_losses: T
         grad_logits,
     )
     return grad_logits, None
-
-
-def replace_with_gradient(spec: Spec, logits: Tensor, labels: Tensor, grad_losses: Tensor) -> Tensor:
-    """Returns each row's loss, and overwrites the logits, whose classes are adjacent, with their gradient."""
-    losses, saved = forward(spec, logits, labels)
-    if backend.why_not_kernels(logits, labels, grad_losses):
-        logits.copy_(backward(spec, saved, (True, False), grad_losses)[0])
-    else:
-        grad_losses = grad_losses.float().contiguous()
-        _backward_in_place_kernel(logits, labels.long().contiguous(), *spec, *saved[2:], grad_losses)
-    return losses
 
 
 def portable(spec: Spec, logits: Tensor, labels: Tensor) -> Tensor:

@@ -6,26 +6,14 @@ The op's tensors are x, and then each layer's weight and bias.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from apex import _torch
-from apex._ops import backend, op
-from apex._ops.backend import contiguous, without_autocast
-
-_forward_kernel = op.kernel(
-    "bias_activation_forward(Tensor product, Tensor? bias, int activation, Tensor(a!) output) -> ()"
-)
-_backward_kernel = op.kernel(
-    "bias_activation_backward(Tensor grad_output, Tensor? bias, int activation, Tensor? saved,"
-    " Tensor(a!)? grad_product, Tensor(b!)? partials, Tensor(c!)? grad_bias) -> ()"
-)
-
-NONE, RELU, SIGMOID, GELU = range(4)
-
-# The bias's gradient is summed in slabs of rows: enough of them to fill a GPU, in a workspace that stays in its cache.
-_ROWS_PER_SLAB, _MOST_SLABS, _MOST_PARTIALS = 32, 512, 1 << 19
+from apex._ops import backend, dense_passes, op
+from apex._ops.activation import KEEPS_OUTPUT, NONE, RELU
+from apex._ops.activation import portable as portable_activation
+from apex._ops.backend import without_autocast
 
 
 class Spec(NamedTuple):
@@ -42,7 +30,7 @@ def portable(spec: Spec, x: Tensor, *parameters: Any) -> Tensor:
     _check(x, parameters)
     with without_autocast(x):
         for i, activation in enumerate(spec.activations):
-            x = _portable_activation(functional.linear(x, parameters[2 * i], parameters[2 * i + 1]), activation)
+            x = portable_activation(functional.linear(x, parameters[2 * i], parameters[2 * i + 1]), activation)
     return x
 
 
@@ -58,7 +46,7 @@ def forward(spec: Spec, x: Tensor, *parameters: Any) -> tuple[Tensor, op.Saved]:
     if x.dim() != 2:
         # A Function's output that is a view may not be changed in place.
         output = output.view(*x.shape[:-1], output.shape[1]).detach()
-    kept_output = output if spec.activations[-1] in (RELU, SIGMOID) else None
+    kept_output = output if spec.activations[-1] in KEEPS_OUTPUT else None
     return output, (x, *parameters, *outputs[:-1], kept_output, *products)
 
 
@@ -70,9 +58,11 @@ def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) 
         grad = _as_matrix(grad)
         for i in reversed(range(count)):
             weight, bias, activation = saved[2 * i + 1], saved[2 * i + 2], spec.activations[i]
-            kept = products[i] if activation == GELU else outputs[i]
-            bias_dtype, kernel = grad.dtype if wanted[2 * i + 2] else None, backend.on_kernel(grad, bias, kept)
-            grad, grads[2 * i + 2] = activation_backward(grad, bias, activation, kept, bias_dtype, kernel)
+            kept = _as_matrix(outputs[i]) if activation in KEEPS_OUTPUT else products[i]
+            bias_dtype, is_ours = grad.dtype if wanted[2 * i + 2] else None, i < count - 1
+            grad, grads[2 * i + 2] = dense_passes.backward(
+                grad, grad.dtype, bias_dtype, activation, kept, bias, overwrite=is_ours
+            )
             if wanted[2 * i + 1]:
                 grads[2 * i + 1] = grad.t().mm(_as_matrix(outputs[i - 1] if i else x))
             if not any(wanted[: 2 * i + 1]):
@@ -89,54 +79,7 @@ def _layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: i
         # cuBLASLt applies both in the GEMM's epilogue.
         return _torch.addmm_relu(bias, x, weight.t()), None
     product = x.mm(weight.t())
-    output = activate(product, bias, activation, backend.on_kernel(product, bias))
-    return output, product if activation == GELU else None
-
-
-def activate(product: Tensor, bias: Tensor | None, activation: int, kernel: bool) -> Tensor:
-    if not kernel:
-        return _portable_activation(product if bias is None else product + bias, activation)
-    output = torch.empty_like(product)
-    _forward_kernel(product, contiguous(bias), activation, output)
-    return output
-
-
-def activation_backward(
-    grad: Tensor, bias: Tensor | None, activation: int, kept: Any, bias_dtype: torch.dtype | None, kernel: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the product and, given a dtype, the bias. `kept` is GELU's product, or else the output."""
-    wants_bias = bias_dtype is not None
-    if activation == NONE and not wants_bias:
-        return grad, None
-    kept = None if activation == NONE else _as_matrix(kept)
-    if not kernel:
-        grad = _portable_slope(grad, bias, activation, kept)
-        return grad, grad.sum(0, dtype=bias_dtype) if wants_bias else None
-
-    grad = grad.contiguous()
-    grad_product = None if activation == NONE else torch.empty_like(grad)
-    partials = grad_bias = None
-    if wants_bias:
-        rows, columns = grad.shape
-        slabs = 1 + min(rows // _ROWS_PER_SLAB, _MOST_SLABS - 1, _MOST_PARTIALS // (columns + 1))
-        partials = grad.new_empty(slabs, columns, dtype=torch.float32)
-        grad_bias = grad.new_empty(columns, dtype=bias_dtype)
-    _backward_kernel(grad, contiguous(bias), activation, contiguous(kept), grad_product, partials, grad_bias)
-    return grad if grad_product is None else grad_product, grad_bias
-
-
-def _portable_activation(x: Tensor, activation: int) -> Tensor:
-    if activation == GELU:
-        return functional.gelu(x, approximate="tanh")
-    return x.relu() if activation == RELU else x.sigmoid() if activation == SIGMOID else x
-
-
-def _portable_slope(grad: Tensor, bias: Tensor | None, activation: int, kept: Any) -> Tensor:
-    if activation == GELU:
-        return torch.ops.aten.gelu_backward(grad, kept if bias is None else kept + bias, approximate="tanh")
-    if activation == RELU:
-        return grad.masked_fill(kept <= 0, 0)
-    return torch.ops.aten.sigmoid_backward(grad, kept) if activation == SIGMOID else grad
+    return dense_passes.activate(product, bias, activation), None if activation in KEEPS_OUTPUT else product
 
 
 def _check(x: Tensor, parameters: Sequence[Any]) -> None:

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex import _torch
-from apex._ops import backend, dense, norm, norm_rows, wide_product
+from apex._ops import backend, dense_passes, norm, norm_rows, wide_product
+from apex._ops.activation import GELU_TANH, NONE
 
 _dropout_backward = torch.ops.aten.native_dropout_backward.default
 
@@ -85,7 +86,10 @@ class _AfterAttention(torch.autograd.Function):
         normed, total, stats = _normalize(x, branch, parameters[:2], settings.eps[1], settings)
         rows = normed.flatten(0, 1)
         product = rows.mm(up)
-        hidden = dense.activate(product, up_bias, dense.GELU, settings.kernel)
+        if settings.kernel:
+            hidden = dense_passes.activate(product, up_bias, GELU_TANH)
+        else:
+            hidden = functional.gelu(product + up_bias, approximate="tanh")
         branch, second_mask = _dropout(torch.addmm(down_bias, hidden, down).view(x.shape), second_rate)
         ctx.settings = settings
         values = (total, stats, rows, product, hidden, first_mask, second_mask)
@@ -154,9 +158,14 @@ def _layer_backward(
     gelu_product: Tensor | None = None, gelu_bias: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """The gradients of the matrix x and of `parameters`, whose weight the GEMM read as `weight`."""
-    activation = dense.NONE if gelu_product is None else dense.GELU
+    activation = NONE if gelu_product is None else GELU_TANH
     bias_dtype = parameters[1].dtype if wanted[1] else None
-    grad, grad_bias = dense.activation_backward(grad, gelu_bias, activation, gelu_product, bias_dtype, settings.kernel)
+    if settings.kernel:
+        grad, grad_bias = dense_passes.backward(grad, grad.dtype, bias_dtype, activation, gelu_product, gelu_bias)
+    else:
+        if gelu_product is not None:
+            grad = torch.ops.aten.gelu_backward(grad, gelu_product + gelu_bias, approximate="tanh")
+        grad_bias = grad.sum(0, dtype=bias_dtype) if wanted[1] else None
     grad_weight = wide_product.product(x.t(), grad, parameters[0].dtype) if wanted[0] else None
     return functional.linear(grad, weight), grad_weight, grad_bias
 

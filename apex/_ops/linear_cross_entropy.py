@@ -5,6 +5,7 @@ chunk with its gradient and multiplies that out, and backward only applies the f
 chunks. Losses that are not summed have a factor each, so their backward computes the logits again.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,23 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._ops import backend, cross_entropy, op
-from apex._ops.wide_product import add_product
+from apex._ops import backend, dense_passes, head_chunks, head_rows, ignored_rows, op
 
-# Every chunk reads and writes the weight's whole gradient, which takes thousands of rows of arithmetic to hide.
-_MOST_ROWS, _MOST_LOGITS, _ROW_MULTIPLE = 4096, 1 << 28, 128
-# cuBLAS has fast kernels only for rows of whole 16-byte packs, and its best for whole cache lines.
-_ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
-# Forward cannot know the loss scale. This one lifts small probabilities clear of fp16's underflow, and 1 still fits.
-_FP16_SCALE = 2.0**15
+# The largest logsumexp for which an fp16 gradient with a z-loss is sure to fit.
+_MOST_TOTAL = 1024
 
 
 class Spec(NamedTuple):
+    rows: head_rows.Spec
     dtype: torch.dtype  # of the GEMMs' operands and the logits
-    ignore_index: int
-    smoothing: float
     chunk_size: int | None
-    summed: bool  # the result is the sum, and not each row's loss
+    kept: int | None  # `ignored_rows.rows_to_keep`
+    summed: bool  # the result is the sum, over any divisor, and not each row's loss
     wanted: tuple[bool, ...]  # `wanted_gradients`, since forward computes those of a sum
 
 
@@ -38,37 +34,69 @@ def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tup
     return hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
 
 
-def portable(spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+def mean(total: Tensor, divisor: Tensor) -> Tensor:
+    """As in torch, the mean of nothing is NaN, yet its gradients are zero and so spoil no accumulated ones."""
+    is_empty = divisor == 0
+    return torch.where(is_empty, (total / divisor).detach(), total / divisor.masked_fill(is_empty, 1))
+
+
+def portable(
+    spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Tensor | None
+) -> Tensor:
     dtype = spec.dtype
-    logits = functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    each = cross_entropy.portable(cross_entropy.Spec(spec.smoothing, spec.ignore_index), logits, labels)
-    return each.sum() if spec.summed else each
+    products = functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    each = head_rows.portable(spec.rows, products, labels)
+    return each if not spec.summed else each.sum() if divisor is None else mean(each.sum(), divisor)
 
 
-def forward(spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, op.Saved]:
-    """hidden is [N, H]. The caller has checked the arguments."""
+def forward(
+    spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Tensor | None
+) -> tuple[Tensor, op.Saved]:
+    """hidden is [N, H], and the divisor is 0-D. The caller has checked the arguments."""
     inputs = (hidden, weight, bias, labels)
-    scales = hidden.new_full(labels.shape, _scale(spec.dtype), dtype=_wide(spec.dtype))
-    each, *grads = _sweep_operator(*inputs, scales, list(spec.wanted) if spec.summed else [False] * 3, *spec[:4])
-    return each.sum() if spec.summed else each, (*inputs, *grads)
+    if not spec.summed or not any(spec.wanted):
+        each, saved = _run(spec, inputs, None)[0], []
+    else:
+        # The gradient that each loss is taken to have. With the mean's share in it, the factor is usually 1.
+        if spec.dtype == torch.float16 or divisor is None:
+            assumed = hidden.new_full((), _scale(spec), dtype=_wide(spec.dtype))
+        else:
+            assumed = _share(divisor)
+        each, *saved = _run(spec, inputs, assumed)
+    loss = each if not spec.summed else each.sum() if divisor is None else each.sum() / divisor
+    return loss, (*inputs, divisor, *saved)
 
 
 def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
-    if spec.summed:
-        factor, grads = grad / _scale(spec.dtype), saved[4:]
-    else:
-        factor, grads = grad.new_ones(()), _sweep_operator(*saved[:4], grad, list(spec.wanted), *spec[:4])[1:]
-    results = zip(grads, saved[:3], spec.wanted, strict=True)
-    return *[_scaled(total, factor, x.dtype) if wants else None for total, x, wants in results], None
+    factor: Tensor | None = grad
+    divisor, totals = saved[4], saved[5:]
+    if not spec.summed:
+        factor, totals = None, _run(spec, saved[:4], grad.contiguous())[1:]
+    elif spec.dtype == torch.float16:
+        factor = (grad if divisor is None else grad * _share(divisor)) / _scale(spec)
+    results = zip(totals, saved[:3], spec.wanted, strict=True)
+    return *[_scaled(total, factor, x.dtype) if wants else None for total, x, wants in results], None, None
 
 
-def _scale(dtype: torch.dtype) -> float:
-    return _FP16_SCALE if dtype == torch.float16 else 1.0
+def _share(divisor: Tensor) -> Tensor:
+    return divisor.reciprocal().nan_to_num(nan=math.nan, posinf=0.0)
 
 
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scale(spec: Spec) -> float:
+    """Forward cannot know fp16's loss scale. This one keeps small probabilities from underflow, and 1 still fits."""
+    if spec.dtype != torch.float16:
+        return 1.0
+    largest = spec.rows.logit_scale * (1 + 2 * spec.rows.z_loss * _MOST_TOTAL)
+    return 2.0 ** math.floor(math.log2(65000 / largest))
+
+
+def _scaled(total: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if factor is None:
+        return total.to(dtype)
     if torch.compiler.is_compiling():
         return (total * factor).to(dtype)
+    if dtype != torch.float64 and backend.on_kernel(total, factor):
+        return dense_passes.multiply(total, factor, dtype)
     return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))  # with no wide copy in between
 
 
@@ -76,90 +104,62 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _new_results(hidden: Tensor, classes: int, wanted: Sequence[bool], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The losses, and the gradients of hidden, weight and bias. One that is not wanted has no elements."""
-    shapes = [hidden.shape, (classes, hidden.shape[1]), (classes,)]
-    shapes = [hidden.shape[:1], *(shape if wants else (0,) for shape, wants in zip(shapes, wanted, strict=True))]
-    return tuple(hidden.new_empty(shape, dtype=_wide(dtype)) for shape in shapes)
+def _run(spec: Spec, inputs: Sequence[Any], grad_losses: Tensor | None) -> Sequence[Tensor]:
+    """The losses and, given their gradient, those of hidden, weight and bias. An unwanted one has no elements."""
+    wanted = [False] * 3 if grad_losses is None else list(spec.wanted)
+    chunk_size, total_dtype, (hidden, weight) = spec.chunk_size, _wide(spec.dtype), inputs[:2]
+    if wanted[1] and spec.dtype == weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
+        # One chunk needs no sum in fp32, and the memory saved holds as many more rows as there are features.
+        most = chunk_size or head_chunks.most_rows(*weight.shape) + weight.shape[1]
+        if hidden.shape[0] <= most:
+            chunk_size, total_dtype = most, weight.dtype
+    return _sweep_operator(*inputs, grad_losses, wanted, spec.dtype, total_dtype, chunk_size, spec.kept, *spec.rows)
 
 
 def _fake_sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Any,
-    labels: Any,
-    grad_losses: Any,
-    wanted: list[bool],
-    dtype: torch.dtype,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    return _new_results(hidden, weight.shape[0], wanted, dtype)
+    hidden: Tensor, weight: Tensor, bias: Any, labels: Any, grad_losses: Any, wanted: list[bool], dtype: torch.dtype,
+    total_dtype: torch.dtype, *_: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    wide, shapes = _wide(dtype), (hidden.shape, weight.shape, weight.shape[:1])
+    return hidden.new_empty(hidden.shape[:1], dtype=wide), *(
+        hidden.new_empty(shape, dtype=kind) if wants else hidden.new_empty(0)
+        for shape, kind, wants in zip(shapes, (wide, total_dtype, wide), wanted, strict=True)
+    )
 
 
 @torch.no_grad()
 def _sweep(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, grad_losses: Tensor, wanted: list[bool],
-    dtype: torch.dtype, ignore_index: int, smoothing: float, chunk_size: int | None,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, grad_losses: Tensor | None, wanted: list[bool],
+    dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, kept: int | None, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Fills `_new_results`. Every GEMM here names its output, which also keeps autocast away from it."""
-    rows, classes = hidden.shape[0], weight.shape[0]
-    width = classes if classes % _ALIGNED_CLASSES == 0 else _round_up(classes, _PADDED_CLASSES)
-    each, grad_hidden, grad_weight, grad_bias = _new_results(hidden, width, wanted, dtype)
-    hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
-    bias = None if bias is None else _padded(bias, width, dtype)
-    step, spec = chunk_size or _rows_per_chunk(rows, width), cross_entropy.Spec(smoothing, ignore_index)
-    buffer = hidden.new_empty(min(step, rows), width)
-    grad_bias.zero_()
-    if rows == 0:
-        grad_weight.zero_()
+    spec, wide, rows, places = head_rows.Spec(*options), _wide(dtype), hidden.shape[0], None
+    has_many_grads = grad_losses is not None and grad_losses.dim() > 0
+    if kept is not None:
+        places = ignored_rows.counted_first(labels, spec.ignore_index, kept)
+        hidden, labels = hidden.index_select(0, places), labels[places]
+        grad_losses = grad_losses[places] if has_many_grads else grad_losses  # type: ignore[index]
+    labels, each = labels.contiguous(), hidden.new_empty(labels.shape, dtype=wide)
 
-    for start in range(0, rows, step):
-        chunk = slice(start, start + step)
-        x, logits = hidden[chunk], buffer[: rows - start]
-        if bias is None:
-            torch.mm(x, weight.t(), out=logits)
-        else:
-            torch.addmm(bias, x, weight.t(), out=logits)
-        problem = (spec, logits[:, :classes], labels[chunk])
-        if not any(wanted):
-            each[chunk] = cross_entropy.forward(*problem)[0]
-            continue
-        # The padding's logits are zero, and so is the gradient that they now stand for.
-        each[chunk] = cross_entropy.replace_with_gradient(*problem, grad_losses[chunk])
-        if wanted[0]:
-            add_product(grad_hidden[chunk], logits, weight, beta=0)
-        if wanted[1]:
-            add_product(grad_weight, logits.t(), x, beta=0 if start == 0 else 1)
-        if wanted[2]:
-            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
-    return each, grad_hidden, grad_weight[:classes], grad_bias[:classes]
+    def visit(chunk: slice, products: Tensor) -> None:
+        grads = grad_losses[chunk] if has_many_grads else grad_losses  # type: ignore[index]
+        head_rows.run(spec, products, labels[chunk], grads, each[chunk])
 
+    def in_place(values: Any) -> Any:
+        if places is None or values is None:
+            return values
+        return values.new_zeros(rows, *values.shape[1:]).index_copy_(0, places, values)
 
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _rows_per_chunk(rows: int, width: int) -> int:
-    """An even share for each of the fewest chunks."""
-    most = min(_MOST_ROWS, max(1, _MOST_LOGITS // width // _ROW_MULTIPLE) * _ROW_MULTIPLE)
-    chunks = max(1, -(-rows // most))
-    return _round_up(max(1, -(-rows // chunks)), _ROW_MULTIPLE)
-
-
-def _padded(parameter: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    classes = parameter.shape[0]
-    if classes == width:
-        return parameter.to(dtype)
-    padded = parameter.new_empty(width, *parameter.shape[1:], dtype=dtype)
-    padded[:classes].copy_(parameter)
-    padded[classes:].zero_()
-    return padded
+    totals = [kind if wants else None for kind, wants in zip((wide, total_dtype, wide), wanted, strict=True)]
+    grads = head_chunks.sweep(hidden, weight, bias, dtype, totals, chunk_size, visit)
+    grads[0] = in_place(grads[0])
+    return in_place(each), *(hidden.new_empty(0) if grad is None else grad for grad in grads)
 
 
 # One operator, so that torch.compile neither unrolls the loop over chunks nor copies what it updates in place.
 _sweep_operator = op.opaque(
-    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor grad_losses, bool[] wanted,"
-    " ScalarType dtype, int ignore_index, float smoothing, int? chunk_size) -> (Tensor, Tensor, Tensor, Tensor)",
+    "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? grad_losses,"
+    f" bool[] wanted, ScalarType dtype, ScalarType total_dtype, int? chunk_size, int? kept, {head_rows.OPTIONS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _sweep,
     _fake_sweep,
 )

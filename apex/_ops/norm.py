@@ -146,7 +146,9 @@ def _why_not(spec: Spec, *tensors: Tensor | None) -> str | None:
 
 
 def _portable_norm(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return portable(x, weight, bias, list(spec.shape), spec.eps, spec.centered).to(spec.y_dtype)
+    return portable(x, norm_rows.gain_of(spec, weight), bias, list(spec.shape), spec.eps, spec.centered).to(
+        spec.y_dtype
+    )
 
 
 def _forward(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, op.Saved]:
@@ -164,7 +166,7 @@ def _portable_backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: 
     x, stats, weight, bias = saved
     if spec.from_output:
         with torch.no_grad():  # x less its mean, which a centered norm cannot tell from x
-            unit = norm_rows.unit_from_output(x, weight, bias, spec.shape, spec.eps)
+            unit = norm_rows.unit_from_output(x, norm_rows.gain_of(spec, weight), bias, spec.shape, spec.eps)
             x = unit / norm_rows.per_row(stats[0], unit, spec.shape)
         with torch.enable_grad():
             x = _Graft.apply(x, spec.place_of_x)

@@ -15,12 +15,12 @@ from apex._ops.backend import as_output
 
 _forward_kernel = op.kernel(
     "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
-    " Tensor(c!) stats, int width, float eps, bool centered) -> ()"
+    " Tensor(c!) stats, int width, float eps, bool centered, float offset) -> ()"
 )
 _backward_kernel = op.kernel(
     "norm_backward(Tensor dy, Tensor saved, Tensor stats, Tensor? weight, Tensor? bias, Tensor? dsum,"
     " Tensor(a!) dx, Tensor(b!)? daddend, Tensor(c!)? dweight, Tensor(d!)? dbias, Tensor(e!) workspace, int width,"
-    " float eps, bool centered, bool from_output) -> ()"
+    " float eps, bool centered, bool from_output, float offset) -> ()"
 )
 
 # Each block of the backward kernel writes a row of partial sums. These bounds leave every GPU room to fill itself.
@@ -40,6 +40,7 @@ class Spec(NamedTuple):
     addend_dtype: torch.dtype | None = None  # unless it is x's
     from_output: bool = False  # backward works from y, so that x need not be kept
     place_of_x: Tensor | None = None  # with `from_output`, what stands for x in a double backward
+    offset: float = 0.0  # added to a weight, in at least fp32
 
 
 def _kernel_affine(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -51,6 +52,13 @@ def _kernel_affine(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor |
     elif weight.dtype != bias.dtype:
         weight, bias = weight.float(), bias.float()
     return weight.contiguous(), bias.contiguous()
+
+
+def gain_of(spec: Spec, weight: Tensor | None) -> Tensor | None:
+    """The weight with its offset."""
+    if weight is None or spec.offset == 0:
+        return weight
+    return weight.to(torch.promote_types(weight.dtype, torch.promote_types(spec.x_dtype, torch.float32))) + spec.offset
 
 
 def _wide(parameter: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor | None:
@@ -65,19 +73,20 @@ def forward(
     x = x.contiguous()
     if kernel and (size := x.numel()):
         width = math.prod(shape)
+        offset = 0.0 if weight is None else spec.offset
         weight, bias = _kernel_affine(weight, bias)
         y = torch.empty_like(x, dtype=dtype)
         stats = x.new_empty(2 if centered else 1, size // width, dtype=torch.float32)
         total = None
         if addend is not None:
             addend, total = addend.contiguous(), torch.empty_like(x)
-        _forward_kernel(x, addend, weight, bias, y, total, stats, width, eps, centered)
+        _forward_kernel(x, addend, weight, bias, y, total, stats, width, eps, centered, offset)
         return y, total, stats
 
     total = None if addend is None else x + addend.contiguous()
     wide = torch.promote_types(x.dtype, torch.float32)
     x = (x if total is None else total).to(wide)
-    weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
+    weight, bias = _wide(gain_of(spec, weight), shape, wide), _wide(bias, shape, wide)
     if centered:
         y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
         statistics = [rstd.flatten(), mean.flatten()]
@@ -126,17 +135,17 @@ def backward(
         dy, saved = dy.contiguous(), saved.contiguous()
         width = math.prod(shape)
         rows = size // width
-        gain, offset = _kernel_affine(weight, bias)
+        gain, shift = _kernel_affine(weight, bias)
         dx = torch.empty_like(dy, dtype=dtype)
         daddend = None if addend_dtype is None else torch.empty_like(dy, dtype=addend_dtype)
         dweight = torch.empty_like(gain) if wants_affine and gain is not None else None
-        dbias = torch.empty_like(offset) if wants_affine and offset is not None else None
+        dbias = torch.empty_like(shift) if wants_affine and shift is not None else None
         blocks = 0 if dweight is None else min(rows, _MAX_BLOCKS, _MAX_PARTIAL_COLUMNS // width + 1)
         workspace = stats.new_empty(2 * (blocks * width + rows * (width // 1024)) + 4)
         dsum = None if dsum is None else dsum.contiguous()
         _backward_kernel(
-            dy, saved, stats, gain, offset, dsum, dx, daddend, dweight, dbias, workspace,
-            width, eps, centered, from_output,
+            dy, saved, stats, gain, shift, dsum, dx, daddend, dweight, dbias, workspace,
+            width, eps, centered, from_output, 0.0 if weight is None else spec.offset,
         )  # fmt: skip
     else:
         dx, dweight, dbias = _portable_backward(spec, dy, saved, stats, weight, bias)
@@ -161,7 +170,7 @@ def _portable_backward(
     shape, eps, centered, from_output = spec.shape, spec.eps, spec.centered, spec.from_output
     wide = torch.promote_types(saved.dtype, torch.float32)
     dy, saved, rstd = dy.to(wide), saved.to(wide), per_row(stats[0], saved, shape).to(wide)
-    weight, bias = _wide(weight, shape, wide), _wide(bias, shape, wide)
+    weight, bias = _wide(gain_of(spec, weight), shape, wide), _wide(bias, shape, wide)
     if centered and not from_output and saved.numel():
         wanted = [True, weight is not None, bias is not None]
         mean = per_row(stats[1], saved, shape).to(wide)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._ops.dense import DENSE, GELU, NONE, Spec
+from apex._ops.activation import GELU_TANH, NONE
+from apex._ops.dense import DENSE, Spec
 
 _Gradients = tuple[Tensor | None, ...]
 
-_ONE_LAYER, _GELU_BETWEEN = Spec((NONE,)), Spec((GELU, NONE))
+_ONE_LAYER, _GELU_BETWEEN = Spec((NONE,)), Spec((GELU_TANH, NONE))
 
 
 class FusedDenseFunc(torch.autograd.Function):

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from apex._ops import dense
+from apex._ops.activation import NONE, RELU, SIGMOID
 from apex._ops.dense import DENSE
 
-_ACTIVATIONS = {"none": dense.NONE, "relu": dense.RELU, "sigmoid": dense.SIGMOID}
+_ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
 
 
 def _arguments(bias: int, activation: int, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
     """The spec and the tensors, as `DENSE` takes them."""
-    if activation not in (dense.NONE, dense.RELU, dense.SIGMOID):
+    if activation not in (NONE, RELU, SIGMOID):
         raise RuntimeError(f"the MLP's activation is {activation!r}; use 0 (none), 1 (relu) or 2 (sigmoid)")
     if not parameters or (bias and len(parameters) % 2):
         expected = "the weights and then as many biases" if bias else "at least one weight"

@@ -19,10 +19,11 @@ Buffer typed(const RowBuffers& buffers, const char* name, const OptionalTensor& 
 }
 
 norm::Affine affine_of(const RowBuffers& buffers, const OptionalTensor& weight, const OptionalTensor& bias,
-                       int64_t width) {
+                       int64_t width, double offset) {
   STD_TORCH_CHECK(weight || !bias, "apex: a norm's bias needs a weight");
   const DType dtype = weight ? dtype_of(*weight) : DType::kFloat32;
-  return {buffers.of("weight", weight, width, dtype), buffers.of("bias", bias, width, dtype), dtype};
+  return {buffers.of("weight", weight, width, dtype), buffers.of("bias", bias, width, dtype), dtype,
+          weight ? static_cast<float>(offset) : 0.0f};
 }
 
 int64_t rows_of(const Tensor& matrix, int64_t width) {
@@ -31,7 +32,7 @@ int64_t rows_of(const Tensor& matrix, int64_t width) {
 }
 
 void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, OptionalTensor bias, Tensor y,
-                  OptionalTensor sum, Tensor stats, int64_t width, double eps, bool centered) {
+                  OptionalTensor sum, Tensor stats, int64_t width, double eps, bool centered, double offset) {
   STD_TORCH_CHECK(addend.has_value() == sum.has_value(), "apex: a norm takes `addend` and `sum` together");
   const RowBuffers buffers(x);
   const int64_t rows = rows_of(x, width), size = rows * width;
@@ -41,7 +42,7 @@ void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, Option
   args.x = typed<norm::Input>(buffers, "x", x, size);
   args.addend = typed<norm::Input>(buffers, "addend", addend, size);
   args.sum = buffers.of("sum", sum, size, args.x.dtype);
-  args.affine = affine_of(buffers, weight, bias, width);
+  args.affine = affine_of(buffers, weight, bias, width, offset);
   args.y = typed<norm::Output>(buffers, "y", y, size);
   args.rstd = static_cast<float*>(buffers.of("stats", stats, centered ? 2 * rows : rows, DType::kFloat32));
   args.mean = centered ? args.rstd + rows : nullptr;
@@ -51,7 +52,7 @@ void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, Option
 
 void norm_backward(Tensor dy, Tensor saved, Tensor stats, OptionalTensor weight, OptionalTensor bias,
                    OptionalTensor dsum, Tensor dx, OptionalTensor daddend, OptionalTensor dweight, OptionalTensor dbias,
-                   Tensor workspace, int64_t width, double eps, bool centered, bool from_output) {
+                   Tensor workspace, int64_t width, double eps, bool centered, bool from_output, double offset) {
   const RowBuffers buffers(dy);
   const int64_t rows = rows_of(dy, width), size = rows * width;
   norm::Backward args{};
@@ -62,7 +63,7 @@ void norm_backward(Tensor dy, Tensor saved, Tensor stats, OptionalTensor weight,
   const bool needs_mean = centered && !from_output, has_mean = needs_mean || stats.numel() == 2 * rows;
   args.rstd = static_cast<float*>(buffers.of("stats", stats, has_mean ? 2 * rows : rows, DType::kFloat32));
   args.mean = needs_mean ? args.rstd + rows : nullptr;
-  args.affine = affine_of(buffers, weight, bias, width);
+  args.affine = affine_of(buffers, weight, bias, width, offset);
   args.dsum = typed<norm::Input>(buffers, "dsum", dsum, size);
   args.dx = typed<norm::Output>(buffers, "dx", dx, size);
   args.daddend = typed<norm::Output>(buffers, "daddend", daddend, size);

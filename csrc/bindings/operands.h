@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bindings/common.h"
+#include "core/activation.h"
 #include "core/any_array.h"
 
 namespace apex::bindings {
@@ -42,6 +43,11 @@ class Operands {
 
   AnyArray any_array(const std::optional<Tensor>& tensor, const char* name, int64_t count) const {
     return tensor ? AnyArray{contiguous(*tensor, name, count), dtype_of(*tensor)} : AnyArray{};
+  }
+
+  Activation activation(int64_t number) const {
+    require(number >= 0 && number < static_cast<int64_t>(Activation::kCount), "the number of an activation");
+    return static_cast<Activation>(number);
   }
 
  private:

@@ -1,4 +1,4 @@
-// e^x and the sigmoid, as exact as data stored in T can show. The hardware's approximations are a few fp32 roundings
+// e^x and its kin, as exact as data stored in T can show. The hardware's approximations are a few fp32 roundings
 // off, far below a 16-bit one; fp32 data moves twice the bytes, which pays for the exact forms.
 #pragma once
 
@@ -19,14 +19,28 @@ __device__ __forceinline__ float exp_for(float x) {
 }
 
 template <class T>
-__device__ __forceinline__ float sigmoid_for(float x) {
-  const float denominator = 1.0f + exp_for<T>(-x);
+__device__ __forceinline__ float reciprocal_for(float x) {
   if constexpr (sizeof(T) == sizeof(float)) {
-    return 1.0f / denominator;
+    return 1.0f / x;
   } else {
     float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(denominator));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
     return reciprocal;
+  }
+}
+
+template <class T>
+__device__ __forceinline__ float sigmoid_for(float x) {
+  return reciprocal_for<T>(1.0f + exp_for<T>(-x));
+}
+
+// The hardware's own tanh is good to 11 bits only, which a soft cap would multiply.
+template <class T>
+__device__ __forceinline__ float tanh_for(float x) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return tanhf(x);
+  } else {
+    return fmaf(2.0f, sigmoid_for<T>(2.0f * x), -1.0f);
   }
 }
 

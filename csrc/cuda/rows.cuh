@@ -7,6 +7,7 @@
 #include "core/row_plan.h"
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
+#include "cuda/vector.cuh"
 
 namespace apex::cuda {
 
@@ -64,38 +65,6 @@ __device__ __forceinline__ Void* tile_at(Void* matrix, int64_t offset, int eleme
   size_t address = __cvta_generic_to_global(matrix) + offset * element_size;
   asm("" : "+l"(address));
   return __cvta_global_to_generic(address);
-}
-
-template <int kBytes>
-__device__ __forceinline__ void load_words(const void* address, uint32_t* words) {
-  if constexpr (kBytes > kPackBytes) {
-    load_words<kPackBytes>(address, words);
-    load_words<kPackBytes>(static_cast<const char*>(address) + kPackBytes, words + 4);
-  } else if constexpr (kBytes == 16) {
-    const uint4 bits = *static_cast<const uint4*>(address);
-    words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
-  } else if constexpr (kBytes == 8) {
-    const uint2 bits = *static_cast<const uint2*>(address);
-    words[0] = bits.x, words[1] = bits.y;
-  } else {
-    using Word = std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
-    words[0] = *static_cast<const Word*>(address);
-  }
-}
-
-template <int kBytes>
-__device__ __forceinline__ void store_words(void* address, const uint32_t* words) {
-  if constexpr (kBytes >= kPackBytes) {
-    APEX_UNROLL
-    for (int i = 0; i < kBytes / kPackBytes; ++i) {
-      static_cast<uint4*>(address)[i] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
-    }
-  } else if constexpr (kBytes == 8) {
-    *static_cast<uint2*>(address) = make_uint2(words[0], words[1]);
-  } else {
-    using Word = std::conditional_t<kBytes == 4, uint32_t, uint16_t>;
-    *static_cast<Word*>(address) = static_cast<Word>(words[0]);
-  }
 }
 
 // `Piece{}` holds zeros, and so do the parts of a loaded piece that lie past the end of the row.
@@ -166,18 +135,6 @@ struct Piece {
     for (uint32_t& word : words) asm volatile("" : "+r"(word));
   }
 };
-
-// `dispatch` for the GPU. A type that no thread holds for long is a uniform branch, not a template parameter.
-template <class Function>
-__device__ __forceinline__ void visit(DType dtype, Function function) {
-  if (dtype == DType::kBFloat16) {
-    function(BFloat16{});
-  } else if (dtype == DType::kFloat16) {
-    function(Float16{});
-  } else {
-    function(float{});
-  }
-}
 
 template <int kWidth>
 __device__ __forceinline__ void add_from(const void* tile, DType dtype, Columns<kWidth> columns, PieceValues& values) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cuda/chain.cuh"
+#include "cuda/column_sums.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/status.cuh"
 #include "norm/norm.h"
@@ -169,6 +170,10 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
       if (!columns.any()) continue;
       PieceValues weight;
       read_affine(affine.weight, affine.dtype, columns, 1.0f, weight);
+      if (affine.offset != 0.0f) {
+        APEX_UNROLL
+        for (float& value : weight) value += affine.offset;
+      }
       if (std::is_same_v<X, G> && args.from_output) {
         undo_affine(affine, args.eps, columns, weight, unit[p]);
       } else {
@@ -222,40 +227,6 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
     }
   }
   if (sums_columns) write_partials<kWidth>(args, launch, start, tile_end);
-}
-
-constexpr int kPartLanes = 16;
-
-// Blocks are (32 columns, kPartLanes); blockIdx.y tells dweight from dbias.
-__global__ void __launch_bounds__(kWarpSize* kPartLanes)
-    add_partials_kernel(const float* partials, int parts, int64_t width, void* dweight, void* dbias, DType dtype) {
-  __shared__ float of_lane[kPartLanes][kWarpSize];
-  const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
-  await_previous_kernel();
-  float total = 0.0f;
-  if (column < width) {
-    constexpr int kInFlight = 9;
-    for (int first = threadIdx.y; first < parts; first += kInFlight * kPartLanes) {
-      float values[kInFlight];
-      APEX_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const int part = first + i * kPartLanes;
-        values[i] = part < parts ? partials[(2 * part + blockIdx.y) * width + column] : 0.0f;
-      }
-      APEX_UNROLL
-      for (float value : values) total += value;
-    }
-  }
-  of_lane[threadIdx.y][threadIdx.x] = total;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= width) return;
-  double sum = 0.0;
-  APEX_UNROLL
-  for (int lane = 0; lane < kPartLanes; ++lane) sum += of_lane[lane][threadIdx.x];
-  visit(dtype, [&](auto zero) {
-    using W = decltype(zero);
-    static_cast<W*>(blockIdx.y == 0 ? dweight : dbias)[column] = narrow<W>(static_cast<float>(sum));
-  });
 }
 
 using Kernel = void (*)(Backward, Launch);
@@ -316,9 +287,9 @@ Status backward(const Backward& args, Stream stream) {
   }
   launch_chained(kernel, grid, row_block(plan), shared_bytes, stream, args, launch);
   if (args.dweight) {
-    const dim3 columns(static_cast<unsigned>(ceil_div(args.width, kWarpSize)), args.dbias ? 2 : 1);
-    launch_chained(add_partials_kernel, columns, dim3(kWarpSize, kPartLanes), 0, stream, launch.partials,
-                   static_cast<int>(groups), args.width, args.dweight, args.dbias, args.affine.dtype);
+    const DType dtype = args.affine.dtype;
+    add_partials({launch.partials, static_cast<int>(groups), 2, args.width}, {args.dweight, dtype}, {args.dbias, dtype},
+                 stream);
   }
   return last_launch();
 }

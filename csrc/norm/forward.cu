@@ -77,10 +77,10 @@ __device__ __forceinline__ void apply(Affine affine, Columns<kWidth> columns, Pi
     if (affine.bias) {
       const auto bias = Weights::load(affine.bias, columns);
       APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(values[i], weight[i], bias[i]);
+      for (int i = 0; i < kPieceSize; ++i) values[i] = fmaf(values[i], weight[i] + affine.offset, bias[i]);
     } else {
       APEX_UNROLL
-      for (int i = 0; i < kPieceSize; ++i) values[i] *= weight[i];
+      for (int i = 0; i < kPieceSize; ++i) values[i] *= weight[i] + affine.offset;
     }
   });
 }

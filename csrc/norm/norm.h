@@ -27,12 +27,13 @@ struct Affine {
   const void* weight;  // null for ones
   const void* bias;    // null for zeros; needs a weight
   DType dtype;
+  float offset;  // added to each weight, in fp32; 0 if there are none
 };
 
 APEX_HD Affine from_column(Affine affine, int64_t column) {
   const int64_t bytes = column * size_of(affine.dtype);
   return {affine.weight ? static_cast<const char*>(affine.weight) + bytes : nullptr,
-          affine.bias ? static_cast<const char*>(affine.bias) + bytes : nullptr, affine.dtype};
+          affine.bias ? static_cast<const char*>(affine.bias) + bytes : nullptr, affine.dtype, affine.offset};
 }
 
 struct Forward {

@@ -1,10 +1,5 @@
-#include <float.h>
-
-#include "cuda/exponential.cuh"
-#include "cuda/pack.cuh"
-#include "cuda/reduce.cuh"
 #include "cuda/status.cuh"
-#include "xentropy/xentropy.h"
+#include "xentropy/row.cuh"
 
 namespace apex::xentropy {
 namespace {
@@ -16,73 +11,19 @@ constexpr int kForwardThreads = 128;  // on an H100, 256 is up to 1% slower and 
 constexpr int kBackwardThreads = 128;
 constexpr int kForwardPacks = 4;  // that a thread has in flight
 constexpr int kBackwardPacks = 4;
-constexpr int kLineBytes = 128;
 
-// A row as single elements up to the first cache line boundary, whole packs, and single elements again.
-template <class T>
-struct Peeled {
-  int64_t head, packs, singles;
-
-  __device__ Peeled(const T* row, int64_t classes) {
-    const int64_t to_boundary = (0 - reinterpret_cast<uintptr_t>(row)) % kLineBytes / sizeof(T);
-    head = min(to_boundary, classes);
-    packs = (classes - head) / Pack<T>::kSize;
-    singles = classes - packs * Pack<T>::kSize;
+template <int kPacks, class T>
+__device__ __forceinline__ void add_packs(Running<T>& running, const T* first, int stride) {
+  constexpr int kSize = Pack<T>::kSize;
+  Pack<T> packs[kPacks];
+  APEX_UNROLL
+  for (int i = 0; i < kPacks; ++i) packs[i] = Pack<T>::load(first + i * stride * kSize);
+  APEX_UNROLL
+  for (int i = 0; i < kPacks; ++i) {
+    float logits[kSize];
+    packs[i].unpack(logits);
+    running.add(logits);
   }
-
-  __device__ int64_t column_of_pack(int64_t pack) const { return head + pack * Pack<T>::kSize; }
-  __device__ int64_t column_of_single(int64_t single) const {
-    return single < head ? single : column_of_pack(packs) + single - head;
-  }
-};
-
-// One thread's sums over the logits that it has seen, relative to their maximum.
-template <class T>
-struct Running {
-  float maximum = -FLT_MAX;  // finite, so that a logit of -inf gives exp(-inf) and not NaN
-  float exps = 0.0f, gaps = 0.0f, count = 0.0f;
-
-  __device__ __forceinline__ void raise_to(float higher) {
-    if (count > 0.0f) gaps += count * (higher - maximum);
-    exps *= exp_for<T>(maximum - higher);
-    maximum = higher;
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void add(const float (&logits)[kCount]) {
-    float higher = maximum;
-    APEX_UNROLL
-    for (int i = 0; i < kCount; ++i) higher = fmaxf(higher, logits[i]);
-    raise_to(higher);
-    float new_exps = 0.0f, new_gaps = 0.0f;
-    APEX_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const float gap = maximum - logits[i];
-      new_exps += exp_for<T>(-gap);
-      new_gaps += gap;
-    }
-    exps += new_exps;
-    gaps += new_gaps;
-    count += kCount;
-  }
-
-  template <int kPacks>
-  __device__ __forceinline__ void add_packs(const T* first, int stride) {
-    constexpr int kSize = Pack<T>::kSize;
-    Pack<T> packs[kPacks];
-    APEX_UNROLL
-    for (int i = 0; i < kPacks; ++i) packs[i] = Pack<T>::load(first + i * stride * kSize);
-    APEX_UNROLL
-    for (int i = 0; i < kPacks; ++i) {
-      float logits[kSize];
-      packs[i].unpack(logits);
-      add(logits);
-    }
-  }
-};
-
-__device__ __forceinline__ bool is_padding(const Problem& problem, int64_t label) {
-  return problem.has_padding && label == problem.padding_label;
 }
 
 // `threads_per_row` is the whole block, or a power of two within a warp.
@@ -106,10 +47,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
     int64_t pack = lane;
     for (; pack + (kForwardPacks - 1) * threads_per_row < peeled.packs; pack += kForwardPacks * threads_per_row) {
-      running.template add_packs<kForwardPacks>(logits + peeled.column_of_pack(pack), threads_per_row);
+      add_packs<kForwardPacks>(running, logits + peeled.column_of_pack(pack), threads_per_row);
     }
     for (; pack < peeled.packs; pack += threads_per_row) {
-      running.template add_packs<1>(logits + peeled.column_of_pack(pack), threads_per_row);
+      add_packs<1>(running, logits + peeled.column_of_pack(pack), threads_per_row);
     }
   }
 
@@ -119,10 +60,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   sums = in_warp ? warp_reduce(sums, Sum{}, threads_per_row) : block_sum(sums);
   if (lane != 0 || row >= problem.rows) return;
 
-  const float log_sum = logf(sums.x), smoothing = problem.smoothing;
-  float loss = (1.0f - smoothing) * (running.maximum - target);
-  if (smoothing != 0.0f) loss += smoothing * (sums.y / problem.classes);  // which is inf if any logit is -inf
-  losses[row] = counts ? log_sum + loss : 0.0f;
+  const float log_sum = logf(sums.x);
+  losses[row] = counts ? log_sum + loss_above_log_sum(problem, running.maximum - target, sums.y) : 0.0f;
   problem.maxima[row] = counts ? running.maximum : 0.0f;
   problem.log_sums[row] = counts ? log_sum : 0.0f;
 }
@@ -139,18 +78,16 @@ __device__ __forceinline__ Pack<T> load_anywhere(const T* address) {
   return pack;
 }
 
-// A block takes one tile of a long row, or several short rows. Each element is read, then written, by one thread alone,
-// so the gradient may replace the logits.
+// A block takes one tile of a long row, or several short rows.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    backward_kernel(const Problem problem, const float* grad_losses, T* grad_logits, int64_t grad_stride,
-                    unsigned tiles_per_row) {
+    backward_kernel(const Problem problem, const float* grad_losses, T* grad_logits, unsigned tiles_per_row) {
   constexpr int kSize = Pack<T>::kSize;
   const int64_t row = int64_t{blockIdx.x / tiles_per_row} * blockDim.y + threadIdx.y;
   if (row >= problem.rows) return;
   const unsigned tile = blockIdx.x % tiles_per_row;
   const T* logits = static_cast<const T*>(problem.logits) + row * problem.row_stride;
-  T* grads = grad_logits + row * grad_stride;
+  T* grads = grad_logits + row * problem.classes;
   const Peeled<T> peeled(grads, problem.classes);
   const int64_t first_pack = int64_t{tile} * blockDim.x * kBackwardPacks + threadIdx.x;
   const int64_t label = problem.labels[row];
@@ -187,17 +124,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 }
 
-int64_t packs_per_row(const Problem& problem) { return ceil_div(problem.classes * size_of(problem.dtype), kPackBytes); }
-
-// The least power of two that covers `wanted`, from 4 (whose packs fill two sectors) up to `most`.
-int threads_for(int64_t wanted, int most) {
-  int threads = 4;
-  while (threads < wanted && threads < most) threads *= 2;
-  return threads;
-}
-
-constexpr Status kTooManyRows = {"cross-entropy has too many rows for one launch; split the batch"};
-
 }  // namespace
 
 Status forward(const Problem& problem, float* losses, Stream stream) {
@@ -215,8 +141,7 @@ Status forward(const Problem& problem, float* losses, Stream stream) {
   return last_launch();
 }
 
-Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, int64_t grad_stride,
-                Stream stream) {
+Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, Stream stream) {
   if (problem.rows == 0 || problem.classes == 0) return {};
   const int64_t threads_wanted = ceil_div(packs_per_row(problem), kBackwardPacks);
   const int threads_per_row = threads_for(threads_wanted, kBackwardThreads);
@@ -227,7 +152,7 @@ Status backward(const Problem& problem, const float* grad_losses, void* grad_log
   dispatch(problem.dtype, [&](auto zero) {
     using T = decltype(zero);
     backward_kernel<T><<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(
-        problem, grad_losses, static_cast<T*>(grad_logits), grad_stride, static_cast<unsigned>(tiles_per_row));
+        problem, grad_losses, static_cast<T*>(grad_logits), static_cast<unsigned>(tiles_per_row));
   });
   return last_launch();
 }

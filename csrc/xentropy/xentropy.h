@@ -25,8 +25,19 @@ struct Problem {
 
 Status forward(const Problem& problem, float* losses, Stream stream);
 
-// Rows of `grad_logits` begin `grad_stride` elements apart. It is either the logits themselves, or apart from them.
-Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, int64_t grad_stride,
-                Stream stream);
+// `grad_logits` is contiguous.
+Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, Stream stream);
+
+// A head's products u stand for the logits x = scale·u, or x = cap·tanh(scale·u/cap), and add z_loss·(m + l)² to the loss.
+struct Head {
+  float scale;
+  float cap;  // 0 for none
+  float z_loss;
+  const float* grad_losses;  // if given, u is overwritten with its gradient
+  int64_t grad_stride;       // 0 if all rows share one
+};
+
+// Forward and backward in one launch. It has no use for `maxima` and `log_sums`.
+Status head(const Problem& problem, const Head& options, float* losses, Stream stream);
 
 }  // namespace apex::xentropy

@@ -44,7 +44,7 @@ def test_a_llama_runs_on_the_kernels():
     model = apex.fuse(build("llama", "cuda"))
     with NativeCalls() as native:
         step(model, **batch("cuda"))
-    expected = {"norm_forward", "norm_backward", "rotate", "swiglu_forward", "swiglu_backward", "linear_cross_entropy"}
+    expected = {"norm_forward", "norm_backward", "rotate", "gated_forward", "gated_backward", "linear_cross_entropy"}
     assert {op.overloadpacket.__name__ for op, _ in native.calls} == expected
 
 

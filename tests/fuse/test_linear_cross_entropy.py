@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from apex._ops import cross_entropy
+from apex._ops import head_chunks, head_rows, ignored_rows
 from apex.losses import linear_cross_entropy
 from tests.op_contract import KERNEL_DTYPES, OpContract, assert_as_exact_as_torch, error_of
 
@@ -15,9 +15,17 @@ pytestmark = pytest.mark.kernels
 
 
 def unfused(x, weight, target, bias=None, *, chunk_size=None, **options):
-    logits = F.linear(x, weight, bias)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
+    return unfused_logits(F.linear(x, weight, bias).flatten(0, -2), target, **options)
+
+
+def unfused_logits(logits, target, *, softcap=None, logit_scale=1, z_loss=0, **options):
+    logits, labels = logit_scale * logits.to(torch.promote_types(logits.dtype, torch.float32)), target.flatten()
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    loss = F.cross_entropy(logits, labels, **options)
+    if z_loss:
+        counts, reduction = labels != options.get("ignore_index", -100), options.get("reduction", "mean")
+        squares = z_loss * logits.logsumexp(1).square() * counts
+        loss = loss + (squares if reduction == "none" else squares.sum() / (counts.sum() if reduction == "mean" else 1))
     return loss.view(target.shape) if loss.dim() else loss
 
 
@@ -42,12 +50,17 @@ def widened(tensors):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize(
-    ("classes", "chunk_size", "smoothing", "has_bias"),
-    [(101, 16, 0.1, True), (104, 7, 0.0, False), (4099, None, 0.0, False)],
+    ("classes", "has_bias", "options"),
+    [
+        (101, True, {"chunk_size": 16, "label_smoothing": 0.1}),
+        (104, False, {"chunk_size": 7, "logit_scale": 5.0}),
+        (4099, False, {}),
+        (520, True, {"softcap": 2.0, "logit_scale": 1.5, "z_loss": 0.01, "label_smoothing": 0.1}),
+        (33, False, {"z_loss": 0.5, "logit_scale": 0.125, "chunk_size": 20}),
+    ],
 )
-def test_is_as_exact_as_torch(device, dtype, reduction, classes, chunk_size, smoothing, has_bias):
-    inputs = sample(device, dtype, classes=classes)[: 3 + has_bias]
-    options = {"reduction": reduction, "label_smoothing": smoothing, "chunk_size": chunk_size}
+def test_is_as_exact_as_torch(device, dtype, reduction, classes, has_bias, options):
+    inputs, options = sample(device, dtype, classes=classes)[: 3 + has_bias], {**options, "reduction": reduction}
     before = [tensor.clone() for tensor in inputs]
     ours, torchs = run(linear_cross_entropy, *inputs, **options), run(unfused, *inputs, **options)
     exact = run(unfused, *widened(inputs), **options)
@@ -66,8 +79,11 @@ def test_is_as_exact_as_torch(device, dtype, reduction, classes, chunk_size, smo
     smoothing=st.sampled_from([0.0, 0.3, 1.0]),
     reduction=st.sampled_from(["mean", "sum", "none"]),
     ignore_index=st.sampled_from([-100, 0]),
+    logits=st.fixed_dictionaries(
+        {}, optional={name: st.floats(0.1, 9) for name in ("softcap", "logit_scale", "z_loss")}
+    ),
 )
-def test_any_shape_matches_torch(rows, width, classes, chunk_size, smoothing, reduction, ignore_index):
+def test_any_shape_matches_torch(rows, width, classes, chunk_size, smoothing, reduction, ignore_index, logits):
     x, weight, target, bias = sample("cpu", torch.float64, rows, width, classes)
     inputs = (x, weight.t().contiguous().t(), target.clamp(min=ignore_index), bias)
     options = {
@@ -75,19 +91,44 @@ def test_any_shape_matches_torch(rows, width, classes, chunk_size, smoothing, re
         "label_smoothing": smoothing,
         "reduction": reduction,
         "ignore_index": ignore_index,
+        **logits,
     }
     ours, exact = run(linear_cross_entropy, *inputs, **options), run(unfused, *inputs, **options)
     assert_close(ours[0], exact[0], equal_nan=True)
     assert_close(ours[1:], [grad.nan_to_num() for grad in exact[1:]])
+    portable = torch.func.vmap(lambda x: linear_cross_entropy(x, *inputs[1:], **options))(x[None])[0]
+    assert_close(portable, exact[0], equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("classes", [1, 7, 20000, 50257, 128256, 262147])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_rows_of_any_length(dtype, classes, softcap):
+    """Some fit shared memory, and others do not. With an odd stride, every row is aligned in its own way."""
+    whole = (4 * torch.randn(9, classes + 3, device="cuda")).to(dtype)
+    products, margin = whole[:, :classes], whole[:, classes:].clone()
+    labels, grads = torch.randint(classes, (9,), device="cuda"), torch.rand(9, device="cuda") * 1000
+    labels[:3] = torch.tensor([0, classes - 1, -100])
+    exact = products.double().requires_grad_()
+    options = {"softcap": softcap, "logit_scale": 0.7, "z_loss": 0.01, "label_smoothing": 0.1, "reduction": "none"}
+    expected = unfused_logits(exact, labels, **options)
+    expected.backward(grads.double())
+    losses = torch.empty_like(grads)
+    head_rows.run(head_rows.Spec(0.1, -100, 0.7, softcap, 0.01), products, labels, grads, losses)
+    assert_close(losses.double(), expected, rtol=1e-5, atol=1e-5)
+    assert_close(products.double(), exact.grad, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=3e-4)
+    assert torch.equal(whole[:, classes:], margin)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_with_a_loss_scale(device, dtype):
+@pytest.mark.parametrize("options", [{}, {"logit_scale": 3.0, "z_loss": 0.1}])
+def test_autocast_with_a_loss_scale(device, dtype, options):
     """Here most of the logits' gradients would underflow in fp16 if they were rounded before being scaled."""
     x, weight, target, _ = sample(device, rows=(64,), width=8, classes=50257)
     with torch.autocast(device.type, dtype):
-        ours, torchs = (run(f, x, weight, target, scale=2.0**16) for f in (linear_cross_entropy, unfused))
-    exact = run(unfused, *widened((x, weight, target)), scale=2.0**16)
+        ours, torchs = (run(f, x, weight, target, scale=2.0**16, **options) for f in (linear_cross_entropy, unfused))
+    exact = run(unfused, *widened((x, weight, target)), scale=2.0**16, **options)
     assert [each.dtype for each in ours] == [torch.float32] * 3
     assert_as_exact_as_torch(ours[1], torchs[1], exact[1])
     never_a_target = torch.ones(50257, dtype=torch.bool, device=device).index_fill(0, target.clamp(min=0), False)
@@ -132,15 +173,92 @@ def test_frozen_tensors_and_a_second_backward(device, trained):
 
 
 def test_only_a_chunk_of_logits_exists(monkeypatch):
-    sizes, replace = [], cross_entropy.replace_with_gradient
+    sizes, run_rows = [], head_rows.run
 
     def spy(spec, logits, *rest):
         sizes.append((len(logits), logits.stride(0), logits.untyped_storage().nbytes()))
-        return replace(spec, logits, *rest)
+        return run_rows(spec, logits, *rest)
 
-    monkeypatch.setattr(cross_entropy, "replace_with_gradient", spy)
-    run(linear_cross_entropy, *sample(rows=(9000,), width=2))
+    monkeypatch.setattr(head_rows, "run", spy)
+    x, weight, target, _ = sample(rows=(9000,), width=2)
+    run(linear_cross_entropy, x, weight, target.clamp(min=0))
     assert sizes == [(rows, 128, 3072 * 128 * 4) for rows in (3072, 3072, 2856)]
+
+
+@pytest.fixture
+def gemms(monkeypatch):
+    """The rows, inner size and columns of each GEMM that adds to a gradient. Any head is large enough to skip rows."""
+    sizes, add_product = [], head_chunks.add_product
+
+    def spy(total, a, b, beta):
+        sizes.append((*a.shape, b.shape[1]))
+        add_product(total, a, b, beta)
+
+    monkeypatch.setattr(head_chunks, "add_product", spy)
+    monkeypatch.setattr(ignored_rows, "_LEAST_WORK", 0)
+    monkeypatch.setattr(ignored_rows, "_history", {})
+    return sizes
+
+
+def masked(device, counted, dtype=torch.float32):
+    x, weight, target, bias = sample(device, dtype, rows=(512,), classes=104)
+    return x, weight, target.clamp(min=0).masked_fill(torch.randperm(512, device=device) >= counted, -100), bias
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("counted", [0, 1, 128, 200])
+def test_ignored_rows_cost_no_gemm(device, gemms, reduction, counted):
+    inputs = masked(device, counted)
+    options = {"reduction": reduction, "z_loss": 0.1, "chunk_size": 100}
+    ours, exact = run(linear_cross_entropy, *inputs, **options), run(unfused, *widened(inputs), **options)
+    assert_close(ours[0], exact[0].float(), equal_nan=True)
+    assert_close(ours[1:], [grad.nan_to_num().float() for grad in exact[1:]])
+    assert counted <= sum(rows for rows, _, _ in gemms[::2]) < counted + 128
+
+
+def test_a_frozen_weight_costs_no_gemm(device, gemms):
+    x, weight, target, _ = masked(device, 512)
+    linear_cross_entropy(x.requires_grad_(), weight, target).backward()
+    assert gemms == [(512, 104, 24)]
+
+
+def test_ordinary_batches_do_not_wait_for_their_count(kernel_device, gemms, monkeypatch):
+    started, waits, start, wait = [], [], ignored_rows.Count.__init__, ignored_rows.Count.wait
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
+    monkeypatch.setattr(ignored_rows.Count, "__init__", lambda self, *args: started.append(self) or start(self, *args))
+    monkeypatch.setattr(ignored_rows.Count, "wait", lambda self: waits.append(self is started[-1]) or wait(self))
+    steps = []
+    for counted in (510, 510, 510, 100, 100, 510, 100):
+        waits.clear()
+        inputs = masked(kernel_device, counted)
+        assert_close(run(linear_cross_entropy, *inputs), run(unfused, *inputs))
+        steps.append((any(waits), gemms[-2][0]))
+    assert steps == [(True, 512), (False, 512), (False, 512), (False, 512), (True, 128), (True, 512), (True, 128)]
+
+
+@pytest.mark.gpu
+def test_a_captured_step_serves_any_number_of_ignored_rows(gemms):
+    inputs, graph = masked("cuda", 10), torch.cuda.CUDAGraph()
+    run(linear_cross_entropy, *inputs)
+    with torch.cuda.graph(graph):
+        captured = run(linear_cross_entropy, *inputs)
+    inputs[2].clamp_(min=0)
+    graph.replay()
+    assert_close(captured, run(unfused, *inputs))
+
+
+@pytest.mark.parametrize(("chunk_size", "dtype"), [(None, torch.bfloat16), (8, torch.float32)])
+def test_the_weights_gradient_is_summed_in_fp32_unless_there_is_one_chunk(device, chunk_size, dtype):
+    x, weight, target, _ = sample(device, torch.bfloat16, classes=104)
+    loss = linear_cross_entropy(x, weight.requires_grad_(), target, chunk_size=chunk_size)
+    assert [each.dtype for each in loss.grad_fn.saved_tensors[4:] if each.shape == weight.shape] == [dtype]
+
+
+def test_a_divisor_gets_its_gradient():
+    x, weight, target, _ = sample()
+    items = torch.tensor([7.0], requires_grad=True)
+    linear_cross_entropy(x, weight, target, num_items_in_batch=items).backward()
+    assert_close(items.grad[0], -unfused(x, weight, target, reduction="sum") / 49)
 
 
 @pytest.mark.gpu
@@ -158,6 +276,10 @@ def test_peak_memory_is_a_fraction_of_the_logits():
     [
         ({"reduction": "max"}, "reduction is 'max'"),
         ({"label_smoothing": 1.5}, "label_smoothing is 1.5"),
+        ({"softcap": 0}, "softcap is 0"),
+        ({"logit_scale": -1}, "logit_scale is -1"),
+        ({"logit_scale": torch.ones(())}, "pass a number"),
+        ({"z_loss": math.nan}, "z_loss is nan"),
         ({"chunk_size": 0}, "chunk_size is 0"),
         ({"num_items_in_batch": 3, "reduction": "sum"}, "needs reduction"),
         ({"num_items_in_batch": torch.ones(2)}, "one number"),
@@ -171,7 +293,7 @@ def test_peak_memory_is_a_fraction_of_the_logits():
 )
 def test_bad_arguments_are_named(change, message):
     arguments = dict(zip(("input", "weight", "target", "bias"), sample(), strict=True))
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         linear_cross_entropy(**arguments | change)
 
 
@@ -182,8 +304,9 @@ class Head(torch.nn.Module):
 
     def forward(self, x, target):
         return linear_cross_entropy(
-            x, self.linear.weight, target, self.linear.bias, reduction=self.reduction, chunk_size=4
-        )
+            x, self.linear.weight, target, self.linear.bias, reduction=self.reduction, chunk_size=4, softcap=2.0,
+            logit_scale=1.5, z_loss=0.1,
+        )  # fmt: skip
 
 
 class TestPerRow(OpContract):
@@ -203,3 +326,7 @@ class TestPerRow(OpContract):
 class TestSum(TestPerRow):
     reduction = "sum"
     test_empty_batch = test_inductor_gives_the_kernels_own_results = None  # a sum has one element, in any order
+
+
+class TestMean(TestSum):
+    reduction = "mean"

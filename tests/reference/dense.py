@@ -7,6 +7,8 @@ ACTIVATIONS = {
     "relu": lambda x: x * (x > 0),
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "gelu": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
+    "exact gelu": lambda x: x / 2 * (-x / math.sqrt(2)).erfc(),
+    "silu": lambda x: x / (1 + (-x).exp()),
 }
 
 

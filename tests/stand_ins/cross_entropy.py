@@ -1,6 +1,6 @@
 import torch
 
-import apex._ops.cross_entropy  # noqa: F401
+import apex._ops.head_rows  # noqa: F401
 from apex import _native
 from tests.stand_ins.operands import check, read, require, stand_in, write
 
@@ -43,7 +43,16 @@ def cross_entropy_backward(logits, *rest):
     write(grad_logits, _gradient(logits, *problem))
 
 
-@stand_in(updates=["logits"])
-def cross_entropy_backward_in_place(logits, *problem):
-    require(len(logits) <= 1 or logits.stride(0) >= logits.shape[1], "rows that do not overlap")
-    write(logits, _gradient(logits, *problem))
+@stand_in(updates=["products"])
+def head_cross_entropy(products, labels, smoothing, ignore_index, logit_scale, softcap, z_loss, grad_losses, losses):
+    u, is_target, is_padding = _problem(products, labels, ignore_index, losses=losses)
+    require(len(u) <= 1 or products.stride(0) >= u.shape[1], "rows that do not overlap")
+    x = logit_scale * u if softcap is None else softcap * (logit_scale * u / softcap).tanh()
+    total, expected = x.logsumexp(1, keepdim=True), (1 - smoothing) * is_target.double() + smoothing / x.shape[1]
+    loss = total + z_loss * total.square() - (expected * x.masked_fill(expected == 0, 0)).sum(1, keepdim=True)
+    write(losses, loss.masked_fill(~is_target.any(1, keepdim=True), torch.nan).masked_fill(is_padding, 0))
+    if grad_losses is not None:
+        check(len(u) if grad_losses.dim() else 1, torch.float32, grad_losses=grad_losses)
+        slope = logit_scale * (1 if softcap is None else 1 - (x / softcap).square())
+        excess = (x - total).exp() * (1 + 2 * z_loss * total) - expected
+        write(products, (grad_losses.double().view(-1, 1) * excess * slope).masked_fill(is_padding, 0))

@@ -4,17 +4,18 @@ import apex._ops.norm_rows  # noqa: F401
 from tests.stand_ins.operands import check, read, require, stand_in, write
 
 
-def _affine(weight, bias, width):
+def _affine(weight, bias, width, offset):
     require(width > 0, "a positive width")
     require(weight is not None or bias is None, "a weight for its bias")
     check(width, weight=weight)
     check(width, torch.float32 if weight is None else weight.dtype, bias=bias)
-    return torch.ones(width).double() if weight is None else read(weight, -1), 0 if bias is None else read(bias, -1)
+    gain = torch.ones(width).double() if weight is None else read(weight, -1) + offset
+    return gain, 0 if bias is None else read(bias, -1)
 
 
 @stand_in
-def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered):
-    gain, offset = _affine(weight, bias, width)
+def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered, offset):
+    gain, shift = _affine(weight, bias, width, offset)
     rows = x.numel() // width
     require((addend is None) == (total is None), "`addend` and `sum` together")
     check(rows * width, x=x, addend=addend, y=y)
@@ -25,15 +26,16 @@ def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered)
     x = read(x if total is None else total, rows, width)
     mean = x.mean(1, keepdim=True) if centered else 0
     rstd = ((x - mean).square().mean(1, keepdim=True) + eps).rsqrt()
-    write(y, (x - mean) * rstd * gain + offset)
+    write(y, (x - mean) * rstd * gain + shift)
     write(stats, torch.cat([rstd, mean]) if centered else rstd)
 
 
 @stand_in
 def norm_backward(
-    dy, saved, stats, weight, bias, dsum, dx, daddend, dweight, dbias, workspace, width, eps, centered, from_output
-):
-    gain, offset = _affine(weight, bias, width)
+    dy, saved, stats, weight, bias, dsum, dx, daddend, dweight, dbias, workspace, width, eps, centered, from_output,
+    offset,
+):  # fmt: skip
+    gain, shift = _affine(weight, bias, width, offset)
     rows, needs_mean, is_wide = dy.numel() // width, centered and not from_output, saved.dtype == torch.float32
     require(rows > 0, "at least one row")
     check(rows * width, dy=dy, saved=saved, dsum=dsum, dx=dx, daddend=daddend)
@@ -49,7 +51,7 @@ def norm_backward(
 
     dy, saved, stats = read(dy, rows, width), read(saved, rows, width), read(stats, -1, rows, 1)
     if from_output:
-        unit = (saved - offset) / gain.abs().clamp(min=max(eps, 1e-38)).copysign(gain)
+        unit = (saved - shift) / gain.abs().clamp(min=max(eps, 1e-38)).copysign(gain)
     else:
         unit = (saved - stats[1] if centered else saved) * stats[0]
     w = dy * gain

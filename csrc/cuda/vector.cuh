@@ -1,0 +1,138 @@
+// Runs of adjacent elements, for kernels whose operands differ in dtype and so cannot all be read by the Pack.
+// An address must be aligned to the run's size, or to a pack if that is less.
+#pragma once
+
+#include <type_traits>
+
+#include "core/any_array.h"
+#include "cuda/pack.cuh"
+
+namespace apex::cuda {
+
+template <int kBytes>
+__device__ __forceinline__ void load_words(const void* address, uint32_t* words) {
+  if constexpr (kBytes > kPackBytes) {
+    load_words<kPackBytes>(address, words);
+    load_words<kPackBytes>(static_cast<const char*>(address) + kPackBytes, words + 4);
+  } else if constexpr (kBytes == 16) {
+    const uint4 bits = *static_cast<const uint4*>(address);
+    words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 bits = *static_cast<const uint2*>(address);
+    words[0] = bits.x, words[1] = bits.y;
+  } else {
+    using Word = std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
+    words[0] = *static_cast<const Word*>(address);
+  }
+}
+
+template <int kBytes>
+__device__ __forceinline__ void store_words(void* address, const uint32_t* words) {
+  if constexpr (kBytes >= kPackBytes) {
+    APEX_UNROLL
+    for (int i = 0; i < kBytes / kPackBytes; ++i) {
+      static_cast<uint4*>(address)[i] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+    }
+  } else if constexpr (kBytes == 8) {
+    *static_cast<uint2*>(address) = make_uint2(words[0], words[1]);
+  } else {
+    using Word = std::conditional_t<kBytes == 4, uint32_t, uint16_t>;
+    *static_cast<Word*>(address) = static_cast<Word>(words[0]);
+  }
+}
+
+// `dispatch` for the GPU. A type that no thread holds for long is a uniform branch, not a template parameter.
+template <class Function>
+__device__ __forceinline__ void visit(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) {
+    function(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    function(Float16{});
+  } else {
+    function(float{});
+  }
+}
+
+// `Vector{}` holds zeros.
+template <class T, int kCount>
+struct Vector {
+  static constexpr int kSize = kCount, kBytes = kCount * sizeof(T), kWords = (kBytes + 3) / 4;
+  uint32_t words[kWords];
+
+  static __device__ __forceinline__ Vector load(const T* address) {
+    Vector vector;
+    load_words<kBytes>(address, vector.words);
+    return vector;
+  }
+
+  __device__ __forceinline__ void store(T* address) const { store_words<kBytes>(address, words); }
+
+  static __device__ __forceinline__ Vector of(const float* values) {
+    Vector vector;
+    APEX_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        vector.words[i] = __float_as_uint(values[i]);
+      } else {
+        vector.words[i] = narrow_pair<T>(values[2 * i], kCount == 1 ? 0.0f : values[(2 * i + 1) % kCount]);
+      }
+    }
+    return vector;
+  }
+
+  __device__ __forceinline__ void unpack(float* values) const {
+    APEX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        values[i] = __uint_as_float(words[i]);
+      } else {
+        const float2 pair = widen_pair<T>(words[i / 2]);
+        values[i] = i % 2 ? pair.y : pair.x;
+      }
+    }
+  }
+
+  // Exchanges elements 2j and 2j + 1.
+  __device__ __forceinline__ void swap_neighbours() {
+    const Vector old = *this;
+    APEX_UNROLL
+    for (int i = 0; i < kWords; ++i) words[i] = sizeof(T) == 4 ? old.words[i ^ 1] : __byte_perm(words[i], 0, 0x1032);
+  }
+
+  // For a vector of bytes.
+  __device__ __forceinline__ bool is_set(int element) const { return words[element / 4] & 0xffu << element % 4 * 8; }
+};
+
+// A Vector whose dtype is a run-time value. Loading is apart from unpacking, so that several loads can be in flight.
+template <int kCount>
+struct AnyVector {
+  uint32_t words[kCount];
+
+  static __device__ __forceinline__ AnyVector load(AnyArray array, int64_t index) {
+    AnyVector vector = {};
+    if (array.dtype == DType::kFloat32) {
+      load_words<4 * kCount>(static_cast<const float*>(array.data) + index, vector.words);
+    } else {
+      load_words<2 * kCount>(static_cast<const uint16_t*>(array.data) + index, vector.words);
+    }
+    return vector;
+  }
+
+  __device__ __forceinline__ void unpack(DType dtype, float* values) const {
+    visit(dtype, [&](auto zero) {
+      Vector<decltype(zero), kCount> typed;
+      APEX_UNROLL
+      for (int i = 0; i < typed.kWords; ++i) typed.words[i] = words[i];
+      typed.unpack(values);
+    });
+  }
+
+  static __device__ __forceinline__ void store(AnyArray array, int64_t index, const float* values) {
+    visit(array.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      Vector<T, kCount>::of(values).store(static_cast<T*>(array.data) + index);
+    });
+  }
+};
+
+}  // namespace apex::cuda

@@ -10,7 +10,7 @@ from typing import Any
 
 __version__ = "1.1.0"
 
-_FROM_FUSE = ("fuse", "fusion_report")
+_HOMES = {"fuse": "_fuse", "fusion_report": "_fuse", "capture": "_graphs.step"}
 
 
 class DeprecatedFeatureWarning(FutureWarning):
@@ -40,8 +40,8 @@ def check_cudnn_version_and_warn(global_option: str, required_cudnn_version: int
 
 
 def __getattr__(name: str) -> Any:
-    if name in _FROM_FUSE:
-        return getattr(importlib.import_module(f"{__name__}._fuse"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -51,4 +51,4 @@ def __dir__() -> list[str]:
     import pkgutil
 
     public = (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-    return sorted({*globals(), *_FROM_FUSE, *public})
+    return sorted({*globals(), *_HOMES, *public})

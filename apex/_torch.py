@@ -226,7 +226,7 @@ def _lists_parts(_: Any) -> bool:
     return has_tensors and children_of(torch.nn.Sequential(norm)) == {"0": norm} and has_plain_call(norm)
 
 
-_global_hooks = [
+global_hooks = [
     _private(f"torch.nn.modules.module._global_{kind}_hooks", _tells_hooks)
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
@@ -234,13 +234,18 @@ _private("torch.nn.Module._call_impl", _lists_parts)
 
 
 def has_global_hooks() -> bool:
-    return any(_global_hooks)
+    return any(global_hooks)
 
 
 def has_hooks(module: Any) -> bool:
     """Of its own or global, forward or backward."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own) or any(_global_hooks)
+    return bool(own) or any(global_hooks)
+
+
+def all_hooks(module: Any) -> list[Any]:
+    own = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for table in (*own, *global_hooks) for hook in table.values()]
 
 
 def forward_hooks(module: Any) -> list[Any]:
@@ -333,6 +338,44 @@ def current_checkpoint() -> Any:
 def autocast_widens(norm: str) -> bool:
     """Whether CUDA's autocast has a rule for this norm, which runs it in fp32."""
     return _has_kernel(norm, "AutocastCUDA")
+
+
+# CUDA graphs
+
+
+def _swaps(swap: Any) -> bool:
+    leaf, other = torch.ones(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    doubled = leaf * 2
+    swap(leaf, other)
+    (leaf * 3).backward()
+    swap(leaf, other)
+    doubled.backward()
+    return leaf.item() == 1 and leaf.grad == 2 and other.grad == 3
+
+
+def _counts_uses(_: Any) -> bool:
+    tensor = torch.ones(2)
+    storage = tensor.untyped_storage()
+    before, view = storage_uses(storage), tensor[1:]
+    return storage_uses(view.untyped_storage()) == before + 1
+
+
+def _lists_tensor_hooks(hooks: Any) -> bool:
+    leaf = torch.ones(1, requires_grad=True)
+    return not hooks(leaf) and bool(leaf.register_hook(abs)) and bool(hooks(leaf))
+
+
+#: Exchanges all that two tensors are, their autograd state included, under the same Python objects.
+swap_contents = _private("torch._C._swap_tensor_impl", _swaps)
+_storage_uses = _private("torch._C._storage_Use_Count", _counts_uses)
+tensor_hooks = _private("torch.Tensor._backward_hooks", _lists_tensor_hooks)
+# Only builds with CUDA have these. They do what `capture_end` leaves undone when it fails.
+end_allocating_to_pool: Any = getattr(torch._C, "_cuda_endAllocateToPool", None)
+release_pool: Any = getattr(torch._C, "_cuda_releasePool", None)
+
+
+def storage_uses(storage: torch.UntypedStorage) -> int:
+    return _storage_uses(storage._cdata)
 
 
 # Operators

@@ -1,4 +1,4 @@
-"""Trains a small byte-level GPT with apex.fuse and FusedAdam, then times its step beside torch's."""
+"""Trains a small byte-level GPT with apex.fuse, apex.capture and FusedAdam, then times the optimizer beside torch's."""
 
 import argparse
 import copy
@@ -58,15 +58,20 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(20 * (step + 1) / steps, 1 - 0.9 * step / steps)
     )
-    tokens, generator = as_tokens(text), torch.Generator().manual_seed(seed)
-    losses = []
-    for _ in range(steps):
-        loss = model.loss(random_windows(tokens, BATCH, model.context, generator).to(device))
+
+    @apex.capture  # on a GPU it replays CUDA graphs; on a CPU it just runs
+    def train_step(windows: torch.Tensor) -> torch.Tensor:
+        loss = model.loss(windows)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        losses.append(loss.item())
+        return loss
+
+    tokens, generator = as_tokens(text), torch.Generator().manual_seed(seed)
+    losses = []
+    for _ in range(steps):
+        losses.append(train_step(random_windows(tokens, BATCH, model.context, generator).to(device)).item())
         if on_step:
             on_step(losses)
     return losses

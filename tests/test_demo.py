@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import apex
+from tests.graphs.cpu_pool import graphs_on
+from tests.graphs.runs import counting
 from tests.subprocesses import output_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -73,6 +76,15 @@ def test_training_lowers_the_loss(example, device, precision):
     assert len(losses) == 60
     assert losses[0] == pytest.approx(math.log(256), abs=0.5)
     assert statistics.fmean(losses[-5:]) < 1.5
+
+
+@pytest.mark.filterwarnings("error:apex.capture")
+def test_the_step_is_replayed_on_a_gpu(example, device):
+    with graphs_on(device), counting("_replay") as replays:
+        model = apex.fuse(example("byte_gpt").ByteGPT(context=8, width=32, layers=1).to(device))
+        losses = example("train_gpt").train(TEXT.encode(), steps=6, lr=0.02, device=device, model=model)
+    assert len(replays) == 3
+    assert losses[-1] < losses[2]
 
 
 def test_the_seed_decides_the_run(example):

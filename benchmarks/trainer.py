@@ -1,0 +1,71 @@
+"""Times the steps of transformers' Trainer: as it comes, with apex.fuse, and with CUDA graphs."""
+
+import contextlib
+import gc
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import apex
+from benchmarks import measure
+from benchmarks.training_step.workloads import WORKLOADS, Workload, build_batch, build_model
+
+WARM_UP_STEPS, TIMED_STEPS = 6, 14
+#: The options of apex.fuse, or None for a run without apex.
+SETUPS: dict[str, dict[str, Any] | None] = {"eager": None, "apex.fuse": {}, "graphs=True": {"graphs": True}}
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(time.perf_counter())  # Trainer waits for each step's loss, so the host cannot run ahead
+
+
+def milliseconds(workload: Workload, options: dict[str, Any] | None) -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    model, batch, clock = build_model(workload, "cuda"), build_batch(workload, "cpu"), Clock()
+    if options is not None:
+        apex.fuse(model, **options)
+    rows = [{"input_ids": row, "attention_mask": torch.ones_like(row), "labels": row} for row in batch["input_ids"]]
+    steps = WARM_UP_STEPS + TIMED_STEPS
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=len(rows),
+            max_steps=steps,
+            bf16=workload.dtype == torch.float32,
+            optim="adamw_torch_fused" if options is None else "adamw_apex_fused",
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        transformers.Trainer(model, arguments, train_dataset=rows * steps, callbacks=[clock]).train()
+    return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(clock.times[WARM_UP_STEPS - 1 :]))
+
+
+def main(folder: Path) -> None:
+    rows = []
+    for workload in map(WORKLOADS.__getitem__, ("gpt2", "smollm", "qwen3")):
+        times = [milliseconds(workload, options) for options in SETUPS.values()]
+        rows.append([workload, *(f"{each:.1f}" for each in times), f"{times[0] / times[-1]:.2f}×"])
+    measure.publish(
+        folder,
+        "trainer",
+        "Steps under Trainer",
+        f"The median step in ms, with transformers {transformers.__version__}: its loader, clipping and schedule, and"
+        " batches with an attention mask. The optimizer is torch's fused AdamW for eager, and otherwise FusedAdam.",
+        measure.markdown_table(["Workload", *SETUPS, "Graphs over eager"], rows),
+    )
+
+
+if __name__ == "__main__":
+    main(measure.output_folder(__doc__))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from benchmarks.measure import check_target, copy_bandwidth, device_time, markdown_table, output_folder, publish
 
-Implementation = Callable[[Tensor], Tensor]
+#: It returns a tensor, or a tuple of them.
+Implementation = Callable[[Tensor], Any]
 
 
 class Case(NamedTuple):
@@ -34,7 +35,8 @@ def from_liger(module: str, name: str) -> Any:
 
 def _times(case: Case, implementation: Implementation) -> tuple[float, float]:
     x = case.input.detach().clone().requires_grad_()  # Liger works in place
-    cotangent = torch.randn_like(implementation(x))
+    output = implementation(x)
+    cotangent = [torch.randn_like(each) for each in (output if isinstance(output, tuple) else [output])]
     leaves = [x, *case.parameters]
     return (
         device_time(lambda: implementation(x)),

@@ -33,6 +33,11 @@ class Name(NamedTuple):
 NAMES: list[Name] = []
 
 
+def _relies_on(description: str, check: Callable[[], object]) -> None:
+    """Declares what has no path from `torch`, such as an attribute of instances."""
+    NAMES.append(Name(description, lambda _: check(), None, None))
+
+
 def _private(path: str, check: Callable[[Any], object], public: Any = None) -> Any:
     """The object at `path`; on a torch without it, `public`, or else a function that raises.
 
@@ -265,6 +270,57 @@ def own_tensors(module: Any) -> dict[str, Any]:
     return module._parameters | module._buffers if module._buffers else module._parameters
 
 
+def _keeps_its_books() -> bool:
+    module = _hooked("register_forward_pre_hook")
+    module.register_parameter("absent", None)
+    module.register_buffer("unsaved", None, persistent=False)
+    books = (own_parameters(module), unsaved_buffers(module), len(forward_pre_hooks(module)))
+    return books == ({"absent": None}, {"unsaved"}, 1)
+
+
+def _overridden(path: str, use: Callable[[Any], Any], base: type = torch.nn.Identity, **options: Any) -> str:
+    """Declares a method that a class of ours overrides, which `use` of a `base` must call. Returns its name."""
+    method = path.rpartition(".")[2]
+
+    def is_called(original: Any) -> bool:
+        calls = []
+
+        def override(*args: Any, **kwargs: Any) -> Any:
+            calls.append(method)
+            return original(*args, **kwargs)
+
+        use(type("Subclass", (base,), {method: override})(**options))
+        return bool(calls)
+
+    _private(path, is_called)
+    return method
+
+
+def _convolves(conv: Any) -> None:
+    conv(torch.ones(1, 1, 1, device="meta"))
+
+
+own_parameters, unsaved_buffers = operator.attrgetter("_parameters"), operator.attrgetter("_non_persistent_buffers_set")
+forward_pre_hooks = operator.attrgetter("_forward_pre_hooks")
+_relies_on("torch.nn.Module's dicts of parameters, buffers and hooks", _keeps_its_books)
+_overridden("torch.nn.Module._apply", lambda module: module.to_empty(device="cpu"))
+_overridden("torch.nn.Module._load_from_state_dict", lambda module: module.load_state_dict({}))
+CONV_FORWARD = _overridden(
+    "torch.nn.Conv1d._conv_forward",
+    _convolves,
+    torch.nn.Conv1d,
+    in_channels=1,
+    out_channels=1,
+    kernel_size=1,
+    device="meta",
+)
+#: The attribute under which ``torch.compile`` keeps a module.
+COMPILED_MODULE = "_orig_mod"
+_relies_on(
+    "OptimizedModule._orig_mod", lambda: hasattr(torch.compile(torch.nn.Identity(), backend="eager"), COMPILED_MODULE)
+)
+
+
 # Tracing, tensor subclasses and checkpoints
 
 
@@ -378,6 +434,15 @@ def storage_uses(storage: torch.UntypedStorage) -> int:
     return _storage_uses(storage._cdata)
 
 
+def _names_its_shard() -> bool:
+    return not torch.distributed.is_available() or "_local_tensor" in dir(_find("torch.distributed.tensor.DTensor"))
+
+
+#: A DTensor's own memory. ``to_local`` would pass through autograd.
+local_shard = operator.attrgetter("_local_tensor")
+_relies_on("DTensor._local_tensor", _names_its_shard)
+
+
 # Operators
 
 
@@ -487,6 +552,22 @@ _global_step_hooks = [
 ]
 #: As a subclass's ``__torch_function__``, it has torch's functions return plain tensors.
 no_torch_function = _private("torch._C._disabled_torch_function_impl", callable)
+
+
+def _unscales(scaler: Any) -> None:
+    make_scale(scaler, lambda: torch.device("cpu"))
+    optimizer = _small_optimizer()
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(1, device="cpu")
+    scaler.unscale_(optimizer)
+
+
+_overridden("torch.amp.GradScaler._unscale_grads_", _unscales, torch.amp.GradScaler, device="cpu")
+
+
+def make_scale(scaler: Any, device: Callable[[], torch.device]) -> None:
+    """Unless it has one; torch makes it at the first call of `scale`."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device())
 
 
 def scale_of(scaler: Any) -> Tensor:

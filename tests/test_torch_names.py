@@ -1,8 +1,15 @@
 """apex/_torch.py: the private names of torch that apex leans on."""
 
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
+import apex
 from apex import _torch
 
 each_name = pytest.mark.parametrize("name", _torch.NAMES, ids=lambda name: name.path)
@@ -10,7 +17,7 @@ each_name = pytest.mark.parametrize("name", _torch.NAMES, ids=lambda name: name.
 
 @each_name
 def test_this_torch_has_it_and_it_does_what_we_expect(name):
-    _torch._find(name.path)
+    assert name.used is None or _torch._find(name.path) is not None
     assert name.check(name.used)
 
 
@@ -34,3 +41,68 @@ def test_checks_pass_and_draw_no_random_number():
     with torch.no_grad():
         assert _torch.failures() == []
     assert torch.equal(torch.get_rng_state(), state)
+
+
+PACKAGE = Path(apex.__file__).parent
+# A named tuple's methods, what programs written for upstream set on their optimizers, and names of transformers'.
+NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_custom_amp_unscale_grads", "_attn_implementation"}
+
+
+def is_private(name):
+    return re.fullmatch(r"_[a-zA-Z]\w*", name) is not None
+
+
+def defined_in(nodes):
+    for node in nodes:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+
+
+def foreign_names(nodes, ours):
+    """Private names that are reached through torch's modules, and private attributes that are not `ours`."""
+    modules = set()
+    for node in nodes:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                parts = [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
+                if next(filter(None, parts)) == "torch":
+                    modules.add(alias.asname or alias.name.partition(".")[0])
+                    yield from filter(is_private, parts)
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            if node.attr not in ours or re.match(r"\w*", ast.unparse(node))[0] in modules:
+                yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("getattr", "hasattr", "attrgetter")):
+            names = [arg.value for arg in node.args[:2] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+            yield from (name for name in names if is_private(name) and name not in ours)
+
+
+def test_the_search_finds_each_way_to_a_private_name():
+    source = "import torch as t\nfrom torch.utils import _a\nt._C.f(x._version, getattr(x, '_b'), x._ours, t._ours)"
+    assert sorted(foreign_names(list(ast.walk(ast.parse(source))), {"_ours"})) == [
+        "_C",
+        "_a",
+        "_b",
+        "_ours",
+        "_version",
+    ]
+
+
+def test_each_private_method_that_we_override_is_declared():
+    declared, overridden = {name.path.rpartition(".")[2] for name in _torch.NAMES}, set()
+    for path in PACKAGE.rglob("*.py"):
+        if path.parent.name != "_extensions" and re.search(r"^class \w+\(", path.read_text("utf-8"), re.MULTILINE):
+            name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+            for kind in vars(importlib.import_module(name)).values():
+                if isinstance(kind, type) and kind.__module__ == name:
+                    bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "torch"]
+                    methods = (
+                        key for key, value in vars(kind).items() if is_private(key) and inspect.isfunction(value)
+                    )
+                    overridden.update(key for key in methods if any(key in vars(base) for base in bases))
+    assert "_unscale_grads_" in overridden
+    assert overridden - declared == set()

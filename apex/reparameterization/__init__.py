@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from apex import _torch
 from apex.reparameterization.reparameterization import Reparameterization, _install, _prepare
 from apex.reparameterization.weight_norm import WeightNorm
 
@@ -53,7 +54,7 @@ def remove_reparameterization(
     found = [
         (holder, key, hook)
         for holder in holders
-        for key, hook in holder._forward_pre_hooks.items()
+        for key, hook in _torch.forward_pre_hooks(holder).items()
         if isinstance(hook, reparameterization) and (remove_all or not name or hook.name == name)
     ]
     if name and not remove_all and not found:
@@ -63,5 +64,5 @@ def remove_reparameterization(
         )
     for holder, key, hook in found:
         hook.remove(holder)
-        del holder._forward_pre_hooks[key]
+        del _torch.forward_pre_hooks(holder)[key]
     return module

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex import _torch
+
 
 class Reparameterization:
     """A forward pre-hook of `module`, for the weight that is called `name` there.
@@ -93,12 +95,12 @@ def _prepare(
     owner, leaf = Reparameterization.get_module_and_name(module, name)
     if owner is None or isinstance(owner, (nn.Embedding, nn.EmbeddingBag)):
         return None
-    if leaf not in owner._parameters:
+    if leaf not in _torch.own_parameters(owner):
         raise ValueError(
             f"{kind.__name__}: {name!r} is not a parameter of {type(module).__name__}, or is reparameterized already;"
             " choose one of its named_parameters()"
         )
-    weight = owner._parameters[leaf]
+    weight = _torch.own_parameters(owner)[leaf]
     if weight is None or weight.dim() < 2:
         return None
     hook = kind(leaf, dim, owner) if hook_child else kind(name, dim, module)

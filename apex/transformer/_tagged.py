@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from apex import _torch
+
 
 class TaggedModule(nn.Module):
     """Puts the attributes back where torch makes new parameters: `deepcopy`, `to_empty`, loading with `assign`."""
@@ -14,7 +16,7 @@ class TaggedModule(nn.Module):
 
     def _tag_parameters(self) -> None:
         for name, tags in self._parameter_tags().items():
-            if (parameter := self._parameters.get(name)) is not None:
+            if (parameter := _torch.own_parameters(self).get(name)) is not None:
                 for tag, value in tags.items():
                     vars(parameter).setdefault(tag, value)
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor.table import Columns
 
 
@@ -80,7 +81,7 @@ def replicated(value: Tensor, mesh: Any) -> Any:
 
 
 def _local(tensor: Any) -> Tensor:
-    local = tensor._local_tensor
+    local = _torch.local_shard(tensor)
     # The result of a redistribution may still be on its way.
     return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from apex import _torch
 from apex.contrib.sparsity import _operations as operations
 from apex.contrib.sparsity._channels import Flow, Ledger
 from apex.contrib.sparsity._operations import UNKNOWN, Rule, Unknown, as_flow, require
@@ -115,7 +116,10 @@ _RULES = _by_types()
 def rule_of(module: nn.Module) -> Rule | None:
     """The rule of the nearest known class, if the module still computes what that class does."""
     if any(
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) or parametrize.is_parametrized(part)
+        _torch.forward_hooks(part)
+        or _torch.forward_pre_hooks(part)
+        or "forward" in vars(part)
+        or parametrize.is_parametrized(part)
         for part in module.modules()
     ):
         return None
@@ -124,7 +128,7 @@ def rule_of(module: nn.Module) -> Rule | None:
         return None if module.channel_last else functools.partial(_per_channel, None, module)
     base = next((base for base in kind.__mro__ if base in _RULES), None)
     if base is None or any(
-        getattr(kind, method, None) is not getattr(base, method, None) for method in ("forward", "_conv_forward")
+        getattr(kind, method, None) is not getattr(base, method, None) for method in ("forward", _torch.CONV_FORWARD)
     ):
         return None
     return functools.partial(_RULES[base], module)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from apex import _torch
 from apex.amp._models import CastForward
 from apex.contrib.sparsity._channels import ChannelSet, Flow, Ledger
 from apex.contrib.sparsity._layers import rule_of
@@ -60,7 +61,11 @@ def channel_sets(model: nn.Module) -> list[ChannelSet]:
 
 
 def _unwrapped(model: Any) -> nn.Module:
-    wrappers = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+    wrappers = {
+        "DistributedDataParallel": "module",
+        "DataParallel": "module",
+        "OptimizedModule": _torch.COMPILED_MODULE,
+    }
     for base in type(model).__mro__:
         if base.__name__ in wrappers and base.__module__.startswith(("torch.", "apex.")):
             return _unwrapped(getattr(model, wrappers[base.__name__]))
@@ -73,7 +78,7 @@ def _movable(model: nn.Module) -> set[Tensor]:
     unsaved: set[Tensor] = set()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            (unsaved if name in module._non_persistent_buffers_set else saved).add(buffer)
+            (unsaved if name in _torch.unsaved_buffers(module) else saved).add(buffer)
         unsaved.update(value for value in vars(module).values() if isinstance(value, Tensor))
     dense = [
         tensor

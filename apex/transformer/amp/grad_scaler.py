@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex import _torch
 from apex.transformer import parallel_state
 from apex.transformer._device import current_device
 
@@ -38,8 +39,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
         # torch makes its scale in `scale`, which only a pipeline's last stage calls.
-        if self._scale is None:
-            self._lazy_init_scale_growth_tracker(current_device())
+        _torch.make_scale(self, current_device)
         return super()._check_scale_growth_tracker(funcname)
 
     def _unscale_grads_(
@@ -53,10 +53,10 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: _worst([found_inf, *flags.values()], found_inf.device)}
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        if self._enabled and new_scale is None:
+        if self.is_enabled() and new_scale is None:
             # An optimizer that is handed the scaler may have recorded flags of its own.
             scale, _ = self._check_scale_growth_tracker("update")
-            records = self._per_optimizer_states.values()
+            records = _torch.scaler_records(self).values()
             worst = _worst((flag for each in records for flag in each["found_inf_per_device"].values()), scale.device)
             for record in records:
                 record["found_inf_per_device"] = {scale.device: worst.clone()}

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from apex._library import OLDEST_TORCH, dotted, parse_version
 
@@ -205,6 +206,7 @@ is_whole_backward = _private(
 #: How often a tensor has been changed in place.
 version = _private("torch.Tensor._version", lambda version: version(torch.ones(1).add_(1)) > version(torch.ones(1)))
 is_view = _private("torch.Tensor._is_view", lambda is_view: is_view(torch.ones(2)[1:]) and not is_view(torch.ones(2)))
+base_of = _private("torch.Tensor._base", lambda base_of: base_of(torch.ones(2)[1:]).shape == (2,))
 #: The address of a tensor's C++ object. apex/_ops/multi_tensor/table.py verifies it, and does without if it must.
 handle = _private("torch.Tensor._cdata", lambda handle: isinstance(handle(torch.ones(1)), int), id)
 
@@ -314,6 +316,22 @@ CONV_FORWARD = _overridden(
     kernel_size=1,
     device="meta",
 )
+_private("torch.nn.modules.batchnorm._BatchNorm", lambda _: issubclass(torch.nn.BatchNorm2d, BatchNorm))
+#: The method with which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+_private(f"torch.nn.Module.{REPLICATE}", lambda replicate: is_replica(replicate(torch.nn.Identity())))
+_private("torch._C.ScriptModule._get_method", callable)
+
+
+def is_replica(module: Any) -> bool:
+    return getattr(module, "_is_replica", False)
+
+
+def scripted_forward(module: Any) -> Callable[..., Any]:
+    """The compiled `forward`, whatever the attribute of that name now holds."""
+    return module._c._get_method("forward")
+
+
 #: The attribute under which ``torch.compile`` keeps a module.
 COMPILED_MODULE = "_orig_mod"
 _relies_on(

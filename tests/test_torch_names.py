@@ -60,6 +60,8 @@ def defined_in(nodes):
             yield node.id
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield node.attr
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield getattr(node.slice, "value", None)
 
 
 def foreign_names(nodes, ours):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor import layout, shards
 from apex._ops.multi_tensor.table import owns_memory
 
@@ -61,7 +62,7 @@ def placed(saved: Tensor, param: Tensor, least_dtype: torch.dtype | None = None)
 def pooled(owner: str, states: Sequence[State], key: str, device: torch.device) -> Tensor:
     """One vector of which each state's 0-dim `key` is a view, so that a kernel or one torch op reaches them all."""
     scalars = [state[key] for state in states]
-    pool = scalars[0]._base
+    pool = _torch.base_of(scalars[0])
     if pool is not None and pool.shape == (len(scalars),) and pool.device == device:
         addresses = range(pool.data_ptr(), pool.data_ptr() + pool.nbytes, pool.element_size())
         if list(map(Tensor.data_ptr, scalars)) == list(addresses):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from apex import _torch
 from apex._step.state import HALF_DTYPES, has_memory, overlapping
 from apex.amp import _casts
 
@@ -57,7 +57,7 @@ def _convert_tied(tensors: Iterable[Tensor], dtype: torch.dtype) -> None:
 def is_affine_batchnorm(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):  # of its class, only the name is left
         return "BatchNorm" in getattr(module, "original_name", "") and getattr(module, "weight", None) is not None
-    return isinstance(module, _BatchNorm) and module.affine
+    return isinstance(module, _torch.BatchNorm) and module.affine
 
 
 def named_tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -126,7 +126,7 @@ class CastForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is not None:
             args, kwargs = _cast_all(self.inputs, (args, kwargs))
-        if self.autocast and getattr(self.module, "_is_replica", False) and _casts.are_on():
+        if self.autocast and _torch.is_replica(self.module) and _casts.are_on():
             # DataParallel's threads inherit that autocast is on, but not its dtype.
             with torch.autocast("cuda", self.autocast):
                 result = self._run(args, kwargs)
@@ -140,12 +140,12 @@ class CastForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def install(self) -> None:
-        vars(self.module).update(forward=self, _replicate_for_data_parallel=self.replicate)
+        vars(self.module).update({"forward": self, _torch.REPLICATE: self.replicate})
 
     def replicate(self) -> nn.Module:
         """DataParallel copies attributes as they are, which would leave each replica calling the original."""
         forward = copy.copy(self)
-        forward.module = type(self.module)._replicate_for_data_parallel(self.module)
+        forward.module = getattr(type(self.module), _torch.REPLICATE)(self.module)
         if isinstance(forward.module, torch.jit.ScriptModule):
             forward.shadowed = functools.partial(_scripted_forward, forward.module)
         forward.install()
@@ -153,7 +153,7 @@ class CastForward:
 
 
 def _scripted_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return module._c._get_method("forward")(*args, **kwargs)
+    return _torch.scripted_forward(module)(*args, **kwargs)
 
 
 def _cast_all(dtype: torch.dtype, value: Any) -> Any:

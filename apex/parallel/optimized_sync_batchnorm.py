@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from apex import _torch
 from apex._ops import batch_norm
 from apex._ops import batch_norm_passes as passes
 from apex.parallel import _groups
@@ -15,7 +15,7 @@ from apex.parallel import _groups
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_torch.BatchNorm):
     """y = batch_norm(input) + z, with training statistics taken over every rank's batch, whatever their sizes.
 
     Args:
@@ -126,9 +126,9 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
 
     def convert(old: nn.Module) -> nn.Module:
         if old not in converted:
-            new = _synchronized_twin(old, process_group, channel_last) if isinstance(old, _BatchNorm) else old
+            new = _synchronized_twin(old, process_group, channel_last) if isinstance(old, _torch.BatchNorm) else old
             converted[old] = new
-            for name, child in list(old._modules.items()):
+            for name, child in list(_torch.children_of(old).items()):
                 if child is not None and (convert(child) is not child or new is not old):
                     new.add_module(name, convert(child))
         return converted[old]
@@ -136,7 +136,7 @@ def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_l
     return convert(module)
 
 
-def _synchronized_twin(old: _BatchNorm, process_group: Any, channel_last: bool) -> SyncBatchNorm:
+def _synchronized_twin(old: _torch.BatchNorm, process_group: Any, channel_last: bool) -> SyncBatchNorm:
     if isinstance(old, nn.modules.lazy.LazyModuleMixin):
         raise ValueError(
             f"convert_syncbn_model: a {type(old).__name__} has no size yet; run one batch through it first"

@@ -1,17 +1,20 @@
-"""`apex.fuse` and `apex.fusion_report`."""
+"""`apex.fuse` and `apex.fusion_report`. The architecture page says how the parts fit."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
 
-from apex._fuse import catalog, classes, guards
+from apex._fuse import classes, loss, transformers
+from apex._fuse.plan import Plan, Verdict
+from apex._graphs import model as graphed
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def fuse(model: Model, *, keep_logits: bool = False) -> Model:
+def fuse(model: Model, *, keep_logits: bool = False, eval_logits: bool = True, graphs: bool = False) -> Model:
     """Swaps the modules that it recognises for fused forms, in place, and returns the model.
 
     Parameters, `state_dict` keys, hooks and `isinstance` answers stay as they were. `fusion_report` says what was
@@ -19,17 +22,24 @@ def fuse(model: Model, *, keep_logits: bool = False) -> Model:
 
     Args:
         keep_logits: leaves a language model's loss alone. The fused one returns no logits from a training step.
+        eval_logits: False fuses the loss in evaluation too, in every call that has labels.
+        graphs: on a GPU, replays the forward and backward of training calls as CUDA graphs.
     """
     _check(model)
-    for module in model.modules():
-        original = guards.original_of(type(module))
-        form = catalog.form_of(original)
-        if form is catalog.LOSS and keep_logits:
-            module.__class__ = original
-        elif form is not None and original is type(module) and _obstacle(module, form) is None:
-            module.__class__ = classes.fused(original)  # type: ignore[arg-type]
-    for module in _feeding_only_gemms(model):
-        vars(module)[guards.FEEDS_GEMMS] = True
+    if keep_logits and not eval_logits:
+        raise ValueError("apex.fuse: keep_logits=True and eval_logits=False contradict each other; give one of them")
+    graphed.disable(model)
+    for _, module, verdict, head in list(_survey(model)):
+        is_model = verdict.form == loss.NAME or transformers.is_model(module)
+        if verdict.form and not classes.is_swapped(module):
+            classes.swap(module)
+        if verdict.form == loss.NAME:
+            vars(module)[loss.SKIPS] = "never" if keep_logits else "in training" if eval_logits else "always"
+            vars(module).update({loss.HEAD: head} if head else {})
+        elif is_model and verdict.obstacle and not keep_logits:
+            loss.warn_once(module, verdict.obstacle)
+    if graphs:
+        graphed.enable(model)
     return model
 
 
@@ -52,24 +62,21 @@ class Report:
 
 
 def fusion_report(model: nn.Module) -> Report:
-    """What is fused in the model as it stands, with any hooks and adapters that were added since `fuse`."""
+    """What is fused in the model as it stands, with any hooks and adapters that were added since `fuse`.
+
+    Of the loss it tells what the last training step did, and before the first what can be foreseen.
+    """
     _check(model)
     report = Report({}, {})
-    for name, module in model.named_modules():
-        ancestors = type(module).__mro__
-        known = next((ancestor for ancestor in ancestors if catalog.form_of(ancestor)), None)
-        if known is None or (form := catalog.form_of(known)) is None:
-            continue
-        if guards.original_of(known) is not known:
-            reason = form.obstacle(module)
-        elif known is not type(module):
-            reason = f"{type(module).__name__} is an unknown subclass of {known.__name__}"
-        else:
-            reason = _obstacle(module, form) or "apex.fuse has not been asked to swap it"
-        if reason is None:
-            report.swapped[name] = form.name
-        else:
-            report.left[name] = reason
+    for name, module, (form, obstacle), _ in _survey(model):
+        if form and not classes.is_swapped(module):
+            obstacle = "apex.fuse has not been asked to swap it"
+        elif form == loss.NAME:
+            obstacle = loss.why_not_fused(module)
+        if obstacle:
+            report.left[name] = obstacle
+        elif form:
+            report.swapped[name] = form
     return report
 
 
@@ -78,17 +85,18 @@ def _check(model: nn.Module) -> None:
         raise TypeError(f"apex.fuse works on a torch.nn.Module, not a {type(model).__name__}; pass the model itself")
 
 
-def _obstacle(module: nn.Module, form: catalog.Form) -> str | None:
-    return catalog.unfamiliar(module) or form.obstacle(module)
-
-
-def _feeding_only_gemms(model: nn.Module) -> set[nn.Module]:
-    """The swapped modules whose every use is as the input of a known block's projections."""
-    feeding: set[nn.Module] = set()
-    others: set[nn.Module] = set()
-    for parent in model.modules():
-        names = catalog.feeders_of(parent)
-        for name, child in parent._modules.items():
-            if child is not None and guards.original_of(type(child)) is not type(child):
-                (feeding if name in names else others).add(child)
-    return feeding - others
+def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | None]]:
+    """Each module's name, itself, its verdict, and for a hand-written language model the path of its head."""
+    plan, modules = Plan(), dict(model.named_modules())
+    is_hand_written = not any(map(transformers.is_model, modules.values()))
+    heads = loss.find_heads(model) if is_hand_written else {}
+    for name, module in modules.items():
+        if name in heads or loss.HEAD in vars(module) or (transformers.is_model(module) and loss.head_of(module)):
+            verdict = Verdict(loss.NAME)
+        elif transformers.is_model(module):
+            verdict = Verdict(obstacle=loss.NO_HEAD if transformers.predicts_tokens(module) else None)
+        else:
+            verdict = plan.verdict(module)
+        if verdict.form and not classes.is_swapped(module) and (reason := classes.why_not_swappable(module)):
+            verdict = Verdict(obstacle=reason)
+        yield name, module, verdict, heads.get(name)

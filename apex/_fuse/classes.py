@@ -1,26 +1,94 @@
 """A module is swapped by giving it a subclass of its own class, with another `forward`.
 
 The object stays the same, and with it its parameters and hooks. Unlike a `forward` set on the instance, a class also
-follows the module into copies and DataParallel's replicas.
+follows the module into copies and DataParallel's replicas. It decides nothing ahead: each call is matched as it comes.
 """
 
 import functools
+import inspect
+from types import MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from apex._fuse import catalog, guards
+from apex import _torch
+from apex._fuse import calls, guards, leaves, loss, transformers
+from apex._ops import backend
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return any(hasattr(vars(kind).get("forward"), "_apex_original") for kind in type(module).__mro__)
+
+
+def swap(module: nn.Module) -> None:
+    kept = _kept_forwards(module)
+    module.__class__ = fused(type(module))
+    vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
+
+
+def why_not_swappable(module: nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is scripted"
+    if "forward" in vars(module) and not _kept_forwards(module):
+        return "its forward has been replaced; call apex.fuse before whatever wraps it"
+    return None
+
+
+def _kept_forwards(module: nn.Module) -> list[str]:
+    """The attributes in which a wrapper, such as accelerate's for a device map, keeps the module's own forward."""
+    own = MethodType(type(module).forward, module)
+    return [name for name, value in vars(module).items() if type(value) is MethodType and value == own]
 
 
 @functools.cache
 def fused(original: Any) -> type[nn.Module]:
-    form = catalog.form_of(original)
-    if form is None:  # a pickle may name a class that this release has no form for
-        return original
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_head(self):
+            return loss.forward(original, self, args, kwargs)
+        # torch.compile can fuse a module's own code with its neighbours', but not a kernel of ours.
+        if not torch.compiler.is_compiling():
+            result = (
+                _run_leaf(self, args, kwargs)
+                if not _torch.children_of(self)
+                else calls.run_module(original, self, args, kwargs)
+            )
+            if result is not NotImplemented:
+                return result
+        return original.forward(self, *args, **kwargs)
+
+    forward._apex_original = original  # type: ignore[attr-defined]
+    # Trainer and generate read the signature. torch.fx reads it only through `__wrapped__`, which accelerate would
+    # follow back to the unfused function of a whole model.
+    signature = forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
+    if all(each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "labels" for each in signature.parameters.values()):
+        forward.__wrapped__ = original.forward  # type: ignore[attr-defined]
     # save_pretrained, FSDP's wrapping, torch.fx and transformers' registries all know a class by its names.
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"forward": form.make_forward(original), "__reduce_ex__": _reduce}
-    return type(original.__name__, (original,), {**names, **methods, "_apex_original": original})
+    methods = {"forward": forward, "__reduce_ex__": _reduce, "__prepare_scriptable__": _unfused}
+    return type(original.__name__, (original,), names | methods | transformers.overrides(original))
+
+
+def has_head(module: nn.Module) -> bool:
+    return loss.HEAD in vars(module) or transformers.is_model(module)
+
+
+def _run_leaf(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if type(x) not in (Tensor, nn.Parameter) or x.is_nested or not x.ndim or not x.is_floating_point():  # type: ignore[union-attr]
+        return NotImplemented
+    # An activation needs no kernel of ours.
+    if not backend.on_kernel(x) and (_torch.own_tensors(module) or not x.is_cpu or _torch.is_transforming()):  # type: ignore[union-attr]
+        return NotImplemented
+    found = leaves.identify(module, x, backend.autocast_dtype(x))  # type: ignore[arg-type]
+    return NotImplemented if isinstance(found, str) else found.apply(module, x)  # type: ignore[arg-type]
+
+
+def _unfused(module: nn.Module) -> nn.Module:
+    """For TorchScript, which compiles a forward's source: the same state under the original class."""
+    plain = object.__new__(guards.original_of(type(module)))
+    plain.__dict__ = module.__dict__
+    return plain
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -29,4 +97,4 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 def blank(original: Any) -> nn.Module:
     """Pickles of fused models name this function, so it must keep its name and place."""
-    return object.__new__(original if catalog.unfamiliar_class(original) else fused(original))
+    return object.__new__(fused(original))

@@ -1,85 +1,208 @@
-"""The training forward of transformers' causal language models, with the head and the loss fused."""
+"""The fused forward of a model with a head: its own code, during which the head's linear layers defer their logits."""
 
+import contextlib
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from apex._fuse import guards
+from apex import _torch
+from apex._fuse import compiled, deferred, guards, transformers
+from apex._fuse.patterns.head import Term
 from apex._ops import backend
-from apex.losses import linear_cross_entropy
 
-_FOR_THE_HEAD = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep", "return_dict")
+NAME = "linear cross-entropy"
+#: Attributes of a fused model, which its pickles hold: the path of its head, and when it leaves out the logits.
+HEAD, SKIPS = "_apex_head", "_apex_skips_logits"
+Skips = Literal["never", "in training", "always"]
 
+_LINEAR = guards.stock_forward(nn.Linear)
+_SHARDERS = ("torch.distributed.", "deepspeed.")
+_OWN_LOSS = "compute it with apex.losses.linear_cross_entropy, or pass keep_logits=True"
+NO_HEAD = f"it has no output layer that get_output_embeddings names; {_OWN_LOSS}"
 
-def obstacle(model: Any) -> str | None:
-    from transformers.loss import loss_utils
-
-    head, losses = model.lm_head, loss_utils.LOSS_MAPPING
-    if reason := guards.why_linear_must_run(head):
-        return f"lm_head {reason}"
-    if not backend.takes_function(head.weight):
-        return "lm_head's weight is no plain tensor"
-    if head.weight.shape[0] != model.config.vocab_size:
-        return "lm_head's size is not config.vocab_size"
-    # Reading `model.loss_function` would log a warning for GPT-2, and so break a compiled graph.
-    function = getattr(model, "_loss_function", losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"]))
-    return None if function is loss_utils.ForCausalLMLoss else "it has a loss function of its own"
+#: By model: what `obstacle` said at its last step, and why that step's loss was not fused, or None.
+_last_steps: weakref.WeakKeyDictionary[nn.Module, tuple[str | None, str | None]] = weakref.WeakKeyDictionary()
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def make_forward(original: Any) -> Callable[..., Any]:
-    from transformers import modeling_outputs
+def find_heads(model: nn.Module) -> dict[str, str]:
+    """In a hand-written model, a head is a linear layer outside the blocks with an output for each row of an embedding.
 
-    signature = inspect.signature(original.forward)
-    names = guards.positional_names(signature)
-    fields: tuple[str, ...] = ("past_key_values", "hidden_states", "attentions")
-    output_type = modeling_outputs.CausalLMOutputWithPast
-    if "encoder_hidden_states" in names:
-        fields, output_type = (*fields, "cross_attentions"), modeling_outputs.CausalLMOutputWithCrossAttentions
-    # Of the known classes only transformers 4's GPT-2 names return_dict, and only it keeps **kwargs from its body.
-    passes_others = "return_dict" not in names
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = guards.by_name(names, args, kwargs)
-        if not _needs_only_loss(self, given) or obstacle(self):
-            return original.forward(self, *args, **kwargs)
-        for_body = {k: v for k, v in given.items() if k not in _FOR_THE_HEAD and (passes_others or k in names)}
-        outputs = getattr(self, self.base_model_prefix)(**for_body)
-        loss = _loss(self.lm_head, outputs.last_hidden_state, given)
-        return output_type(loss=loss, **{field: getattr(outputs, field) for field in fields})
-
-    # Trainer and generate read it. accelerate would follow a `__wrapped__` back to the unfused function.
-    forward.__signature__ = signature  # type: ignore[attr-defined]
-    return forward
+    Returns its path from each module above it that may compute the loss, by that module's name.
+    """
+    modules = dict(model.named_modules())
+    embeddings = [module for module in modules.values() if isinstance(module, nn.Embedding)]
+    sizes = {(embedding.num_embeddings, embedding.embedding_dim) for embedding in embeddings}
+    paths = [
+        name.split(".")
+        for name, layer in modules.items()
+        if isinstance(layer, nn.Linear) and (layer.out_features, layer.in_features) in sizes
+    ]
+    path = next((path for path in reversed(paths) if not any(part.isdigit() for part in path[:-1])), [])
+    above = {".".join(path[:depth]): ".".join(path[depth:]) for depth in range(len(path))}
+    return {name: rest for name, rest in above.items() if _mentions_loss(modules[name])}
 
 
-def _needs_only_loss(model: Any, given: dict[str, Any]) -> bool:
-    """In a tuple, absent logits would move what follows them."""
-    kept = given.get("logits_to_keep", 0)
-    return (
-        model.training
-        and torch.is_grad_enabled()
-        and given.get("labels") is not None
-        and isinstance(kept, int)
-        and kept == 0
-        and given.get("return_dict") in (None, True)
-        and model.config.return_dict
-        and not getattr(model.config, "torchscript", False)
+def _mentions_loss(module: nn.Module) -> bool:
+    """Whether it could compute one: a forward that takes no targets cannot."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return len(parameters) > 1 or any(
+        "entropy" in name for name in inspect.unwrap(type(module).forward).__code__.co_names
     )
 
 
-def _loss(head: torch.nn.Linear, hidden: Tensor, given: dict[str, Any]) -> Tensor:
-    ignored, targets, device = given.get("ignore_index", -100), given.get("shift_labels"), head.weight.device
-    if targets is None:
-        targets = functional.pad(given["labels"], (0, 1), value=ignored)[..., 1:]
-    return linear_cross_entropy(
-        hidden.flatten(0, -2).to(device),
-        head.weight,
-        targets.flatten().to(device),
-        head.bias,
-        ignore_index=ignored,
-        num_items_in_batch=given.get("num_items_in_batch"),
-    )
+def head_of(model: nn.Module) -> Any:
+    path = vars(model).get(HEAD)
+    if path is None:
+        return transformers.head_of(model)
+    return functools.reduce(lambda module, name: getattr(module, name, None), path.split("."), model)  # type: ignore[arg-type,return-value]
+
+
+def _layers_of(head: nn.Module | None) -> list[nn.Linear]:
+    """The plain linear layers that end a head: itself, or the base and the adapters of a wrapped one."""
+    layers: list[Any] = [] if head is None else [part for part in head.modules() if isinstance(part, nn.Linear)]
+    classes = max((layer.out_features for layer in layers), default=0)
+    return [layer for layer in layers if layer.out_features == classes and type(layer).forward is _LINEAR]
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """What can be seen without a step of why the loss will not be fused."""
+    if vars(model).get(SKIPS) == "never":
+        return "keep_logits is set"
+    head = head_of(model)
+    if not _layers_of(head):
+        return f"its head is a {type(head).__name__}, which has no plain nn.Linear; {_OWN_LOSS}"
+    if any(not getattr(hook, "__module__", "").startswith(_SHARDERS) for hook in _torch.forward_hooks(head)):
+        return "its head has a hook, which may read the logits; remove that, or pass keep_logits=True"
+    if transformers.has_own_loss(model):
+        return f"it has a loss function of its own; {_OWN_LOSS}"
+    return transformers.why_logits_are_read()
+
+
+def why_not_fused(model: nn.Module) -> str | None:
+    """What the last step showed, unless the model has changed since."""
+    expected = obstacle(model)
+    then, found = _last_steps.get(model, (expected, expected))
+    return found if then == expected else expected
+
+
+def warn_once(model: nn.Module, reason: str) -> None:
+    if model not in _warned:
+        _warned.add(model)
+        message = f"apex.fuse: {type(model).__name__}'s loss is not fused, so a step holds all its logits: {reason}"
+        warnings.warn(message, stacklevel=3)
+
+
+def forward(original: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    skip_logits, is_theirs = kwargs.pop("skip_logits", None), HEAD not in vars(model)
+    if skip_logits and is_theirs and transformers.argument(model, "labels", args, kwargs) is None:
+        raise ValueError("apex.fuse: skip_logits=True leaves only the loss, which needs labels; pass them too")
+    if not (_skips_by_default(model, is_theirs, args, kwargs) if skip_logits is None else skip_logits):
+        return original.forward(model, *args, **kwargs)
+    head = head_of(model)
+    if torch.compiler.is_compiling():
+        return compiled.forward(original, model, head, args, kwargs)
+    if _torch.is_transforming():
+        return original.forward(model, *args, **kwargs)
+
+    expected, outcome = obstacle(model), deferred.Outcome()
+    layers = [] if transformers.why_logits_are_read() and not skip_logits else _layers_of(head)
+    if any(isinstance(vars(layer).get(_slot_of(layer)), _Deferring) for layer in layers):
+        return original.forward(model, *args, **kwargs)  # a model around this one has seen to it
+    with _deferring(head, layers, outcome, may_outlive=not is_theirs):
+        output = original.forward(model, *args, **kwargs)
+
+    reason = _explain(outcome, expected)
+    _last_steps[model] = (expected, reason)
+    if reason is None:
+        # Other models than transformers' keep their logits, which are computed if they are ever used.
+        return _without_logits(output) if is_theirs or skip_logits else output
+    if is_theirs or outcome.read_by or skip_logits:
+        warn_once(model, reason)
+    outcome.compute_all("the caller")
+    return _replace(output, deferred.Logits.compute)
+
+
+def _skips_by_default(model: Any, is_theirs: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    skips = vars(model).get(SKIPS, "in training")
+    if skips == "never" or (skips == "in training" and not (model.training and torch.is_grad_enabled())):
+        return False
+    return not is_theirs or transformers.asks_for_loss_alone(model, args, kwargs)
+
+
+def _explain(outcome: deferred.Outcome, expected: str | None) -> str | None:
+    if outcome.read_by is None and outcome.is_fused:
+        return None
+    if expected is not None:
+        return expected
+    if outcome.read_by is not None:
+        return f"its logits go to {outcome.read_by}, which the fused loss does not cover; {_OWN_LOSS}"
+    if not outcome.members:
+        return f"its head was not called on plain tensors; {_OWN_LOSS}"
+    return "its forward returns the logits without a loss; compute the loss there, with F.cross_entropy"
+
+
+class _Deferring:
+    """A linear layer's forward, for one call of its model."""
+
+    def __init__(self, layer: nn.Linear, outcome: deferred.Outcome, copies: bool) -> None:
+        self.layer, self.outcome, self.copies = layer, outcome, copies
+        self.caller = (threading.get_ident(), torch.is_grad_enabled())
+
+    def __call__(self, input: Any) -> Tensor:
+        operands = (input, self.layer.weight, self.layer.bias)
+        if self.caller == (threading.get_ident(), torch.is_grad_enabled()) and backend.takes_function(*operands):
+            (x, weight, _), dtype = operands, backend.autocast_dtype(input)
+            dtypes = {dtype or x.dtype, *(dtype or each.dtype for each in operands if each is not None)}
+            if len(dtypes) == 1 and x.shape[-1:] == weight.shape[1:] and x.device == weight.device and x.numel():
+                term = Term(operands, dtypes.pop(), self.copies or not isinstance(weight, nn.Parameter))
+                return deferred.defer(self.outcome, term, operands, (*x.shape[:-1], weight.shape[0]))
+        return _LINEAR(self.layer, input)
+
+
+def _slot_of(layer: nn.Module) -> str:
+    """accelerate's hooks replace `forward`, and call what they found under another name."""
+    return "_old_forward" if "_hf_hook" in vars(layer) else "forward"
+
+
+@contextlib.contextmanager
+def _deferring(
+    head: nn.Module, layers: list[nn.Linear], outcome: deferred.Outcome, may_outlive: bool
+) -> Iterator[None]:
+    before = {}
+    for layer in layers:
+        own, slot = vars(layer), _slot_of(layer)
+        if slot not in own or getattr(own[slot], "__func__", None) is _LINEAR:
+            before[layer] = own.get(slot)
+            # A sharder's hook frees the weight as soon as the layer returns.
+            own[slot] = _Deferring(layer, outcome, may_outlive or _torch.has_hooks(layer) or _torch.has_hooks(head))
+    try:
+        yield
+    finally:
+        for layer, previous in before.items():
+            if previous is None:
+                del vars(layer)[_slot_of(layer)]
+            else:
+                vars(layer)[_slot_of(layer)] = previous
+
+
+def _without_logits(output: Any) -> Any:
+    return _replace(output, lambda logits: None)
+
+
+def _replace(output: Any, replacement: Callable[[deferred.Logits], Any]) -> Any:
+    if transformers.is_output(output) and dataclasses.is_dataclass(output):
+        return type(output)(**{name: _replace(value, replacement) for name, value in output.items()})
+    if isinstance(output, (Tensor, tuple, list, dict)) and any(
+        isinstance(x, deferred.Logits) for x in _torch.leaves(output)
+    ):
+        return _torch.map_only(deferred.Logits, replacement, output)
+    return output

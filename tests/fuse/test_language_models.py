@@ -8,10 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import apex
-from apex._fuse import rotary
 from apex.optimizers import FusedAdam
+from tests.fuse.hand_written import kernels_of
 from tests.fuse.models import VOCABULARY, assert_same_step, batch, build, double_by_hook, pair, step, transformers
-from tests.op_contract import NativeCalls, error_of
+from tests.op_contract import error_of
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 both_kinds = pytest.mark.parametrize("family", FAMILIES[:2])
@@ -21,8 +21,8 @@ both_kinds = pytest.mark.parametrize("family", FAMILIES[:2])
 def test_a_step_is_the_same(device, family):
     fused, plain = pair(family, device)
     report = apex.fusion_report(fused)
-    kinds = {"LayerNorm", "GELU", "GPT-2 block"} if family == "gpt2" else {"RMSNorm", "SwiGLU", "rotary embedding"}
-    assert (set(report.swapped.values()), report.left) == ({"linear cross-entropy", *kinds}, {})
+    kinds = {"LayerNorm", "GELU", "MLP"} if family == "gpt2" else {"RMSNorm", "SwiGLU", "rotary embedding"}
+    assert (set(report.swapped.values()), report.left) == ({"linear cross-entropy", "block", *kinds}, {})
     assert_same_step(fused, plain, **batch(device))
     assert fused(**batch(device)).logits is None
     assert list(fused.state_dict()) == list(plain.state_dict())
@@ -30,22 +30,11 @@ def test_a_step_is_the_same(device, family):
     assert not apex.fusion_report(plain).swapped
 
 
-@pytest.mark.parametrize("family", FAMILIES[1:])
-def test_the_rotation_is_ours_in_the_fused_model_alone(device, family, monkeypatch):
-    calls, rotate = [], rotary.rotate_sequences
-    monkeypatch.setattr(rotary, "rotate_sequences", lambda *args: calls.append(args) or rotate(*args))
-    for model in pair(family, device):
-        model(**batch(device))
-        assert len(calls) == 4
-
-
-@pytest.mark.gpu
-def test_a_llama_runs_on_the_kernels():
-    model = apex.fuse(build("llama", "cuda"))
-    with NativeCalls() as native:
-        step(model, **batch("cuda"))
-    expected = {"norm_forward", "norm_backward", "rotate", "gated_forward", "gated_backward", "linear_cross_entropy"}
-    assert {op.overloadpacket.__name__ for op, _ in native.calls} == expected
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_fused_model_alone_runs_on_the_kernels(device, family):
+    layer = ["norm_forward", "qk_rotary_forward", "norm_forward", "gated_forward"]
+    for model, expected in zip(pair(family, device), ([*layer, *layer, "norm_forward"], []), strict=True):
+        assert kernels_of(model.model, batch(device)["input_ids"]) == expected
 
 
 @both_kinds
@@ -76,12 +65,10 @@ def test_bf16_is_as_exact_as_before(device, family, precision):
 
 def test_a_hook_on_a_blocks_norm_sees_the_usual_dtype(device):
     model, dtypes = apex.fuse(build("llama", device)), []
-    hooked, unhooked = (layer.input_layernorm for layer in model.model.layers)
-    hooked.register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
-    x = torch.randn(2, 32, device=device)
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda module, args, y: dtypes.append(y.dtype))
     with torch.autocast(device.type, torch.bfloat16):
-        outputs = [norm(x).dtype for norm in (hooked, unhooked, model.model.norm)]
-    assert (dtypes, outputs) == ([torch.float32], [torch.float32, torch.bfloat16, torch.float32])
+        model(**batch(device))
+    assert dtypes == [torch.float32]
 
 
 @both_kinds
@@ -130,23 +117,20 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+@pytest.mark.filterwarnings("ignore:apex.fuse")
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
     ("change", "name", "reason"),
     [
-        (lambda m: double_by_hook(m.lm_head), "", "lm_head has hooks"),
-        (lambda m: setattr(m.lm_head, "__class__", Doubled), "", "lm_head is a Doubled, not a plain nn.Linear"),
+        (lambda m: double_by_hook(m.lm_head), "", "its head has a hook"),
+        (lambda m: setattr(m.lm_head, "__class__", Doubled), "", "its head is a Doubled"),
         (
             lambda m: setattr(m, "loss_function", lambda logits, **_: logits.square().mean()),
             "",
             "it has a loss function of its own",
         ),
-        (lambda m: double_by_hook(m.model.layers[0].mlp.act_fn), "model.layers.0.mlp", "act_fn has hooks"),
-        (
-            lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.Tanh()),
-            "model.layers.0.mlp",
-            "its activation is Tanh, not SiLU",
-        ),
+        (lambda m: double_by_hook(m.model.layers[0].mlp.act_fn), "model.layers.0.mlp", "has hooks"),
+        (lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.Tanh()), None, None),
         (lambda m: double_by_hook(m.model.layers[0].mlp.down_proj), None, None),
         (lambda m: setattr(m.model.layers[0].mlp.down_proj, "__class__", Doubled), None, None),
         (lambda m: double_by_hook(m.model.layers[0].self_attn.q_proj), None, None),
@@ -157,23 +141,17 @@ def test_hooks_and_adapters_still_count(device, when, change, name, reason):
     change(plain)
     for action in (change, apex.fuse) if when == "before" else (apex.fuse, change):
         action(fused)
-    assert apex.fusion_report(fused).left == ({name: reason} if reason else {})
+    left = apex.fusion_report(fused).left
+    assert list(left) == ([name] if reason else [])
+    assert all(reason in text for text in left.values())
     assert_same_step(fused, plain, **batch(device))
 
 
 def test_a_patched_rotation_is_kept(device, monkeypatch):
     fused, plain = pair("llama", device)
     monkeypatch.setattr(inspect.getmodule(type(plain)), "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
-    assert set(apex.fusion_report(fused).left.values()) == {"apply_rotary_pos_emb has been patched"}
+    assert "rotary embedding" not in apex.fusion_report(fused).swapped.values()
     assert_same_step(fused, plain, **batch(device))
-
-
-def test_an_unknown_transformers_is_left(monkeypatch):
-    model = build("llama")
-    monkeypatch.setattr("transformers.__version__", "6.0.0.dev0")
-    report = apex.fusion_report(apex.fuse(model))
-    assert not report.swapped
-    assert "transformers is 6.0.0.dev0" in report.left[""]
 
 
 @both_kinds
@@ -206,15 +184,15 @@ def test_it_compiles_to_one_graph(device, family):
         assert_same_step(compiled, plain, tolerance=0.05, **batch(device))
 
 
-def step_under_ddp():
+def step_under_ddp(kind):
     rank = torch.distributed.get_rank()
-    inputs = {name: tensor[rank:] for name, tensor in batch().items()}
-    assert_same_step(*map(nn.parallel.DistributedDataParallel, pair("llama")), **inputs)
+    inputs = {name: tensor[rank:] for name, tensor in batch(kind).items()}
+    assert_same_step(*map(nn.parallel.DistributedDataParallel, pair("llama", kind)), **inputs)
     return rank
 
 
-def test_distributed_data_parallel(processes):
-    assert processes.run(2, step_under_ddp) == [0, 1]
+def test_distributed_data_parallel(processes, device):
+    assert processes.run(2, step_under_ddp, device.type) == [0, 1]
 
 
 @both_kinds

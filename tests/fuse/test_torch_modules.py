@@ -86,18 +86,22 @@ def test_only_the_forward_changes(device):
 
 def test_what_it_does_not_know_is_left_and_named(monkeypatch):
     class Shifted(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    class Renamed(nn.LayerNorm):
         pass
 
-    model = nn.Sequential(Shifted(4), nn.LayerNorm(4), nn.RMSNorm(4), nn.LayerNorm(4), nn.LayerNorm(4))
+    model = nn.Sequential(Shifted(4), nn.LayerNorm(4), nn.RMSNorm(4), nn.LayerNorm(4), Renamed(4))
     model[1].forward = lambda x: x
-    monkeypatch.setattr(nn.RMSNorm, "forward", lambda self, x: x)
+    monkeypatch.setattr(nn.RMSNorm, "forward", lambda self, x: x.clamp(0))
     apex.fuse(model)
     assert [type(module) for module in model[:3]] == [Shifted, nn.LayerNorm, nn.RMSNorm]
     assert str(apex.fusion_report(model)).splitlines() == [
         "swapped 3 and 1 more: LayerNorm",
-        "left 0: Shifted is an unknown subclass of LayerNorm",
+        "left 0: its results are not a norm's",
         "left 1: its forward has been replaced; call apex.fuse before whatever wraps it",
-        "left 2: RMSNorm.forward has been patched",
+        "left 2: it also uses clamp",
     ]
 
 

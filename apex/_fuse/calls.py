@@ -1,0 +1,127 @@
+"""Decides what becomes of each call that rewritten code makes: it is recorded, followed into, or made as usual."""
+
+import math
+import sys
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from apex import _torch
+from apex._fuse import guards, leaves, program, transformers
+from apex._fuse.patterns import elementwise, linear, rotary
+from apex._fuse.rewrite import rewritten
+from apex._fuse.tape import HANDLERS, Pending, Tape
+from apex._ops import backend
+
+# These change nothing and read no tensor's values, so the tape need not run first.
+_HARMLESS = {getattr, hasattr, int, float, bool, range, min, max, math.sqrt, math.prod}
+_HARMLESS_METHODS = {"size", "dim", "view", "reshape", "transpose", "unsqueeze", "to", "contiguous", "get", "pop"}
+_LINEAR, _DROPOUT = guards.stock_forward(nn.Linear), guards.stock_forward(nn.Dropout)
+
+
+class Calls(Tape):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._answers = guards.answers_so_far()
+
+    def run(self) -> None:
+        program.run(self)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(function)
+        if kind is MethodType:
+            owner = function.__self__
+            if type(owner) is Pending:
+                return function(*args, **kwargs)
+            if isinstance(owner, nn.Module):
+                return self._follow(function.__func__, (owner, *args), kwargs)
+            args, kwargs = self.settle((args, kwargs))
+            return transformers.call_method(function, args, kwargs)
+        if isinstance(function, nn.Module):
+            return self.call_module(function, args, kwargs)
+        if kind is FunctionType and function not in HANDLERS:
+            return self._call_function(function, args, kwargs)
+        if kind is FunctionType or kind is BuiltinFunctionType or kind is type:
+            if function is isinstance and type(args[0]) is Pending:
+                return issubclass(Tensor, args[1])
+            if (function is len and type(args[0]) is not Pending) or _is_harmless(function, args, kwargs):
+                return function(*args, **kwargs)
+            return self.record_or_call(function, args, kwargs)
+        return self.call_as_usual(function, args, kwargs)
+
+    def add(self, a: Any, b: Any) -> Any:
+        """`a + b`. Of two real tensors it may be a residual sum, after a part that had to be called as usual."""
+        if (
+            type(a) is Tensor
+            and type(b) is Tensor
+            and (result := elementwise.pair(self, elementwise.Add, a, b)) is not NotImplemented
+        ):
+            return result
+        return a + b
+
+    def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        must_run = guards.why_it_must_run(module) is not None
+        if self._answers is not None:
+            must_run = self._answers.setdefault(id(module), must_run)
+        result = NotImplemented if must_run else self.run_forward(module, args, kwargs)
+        return self.call_as_usual(module, args, kwargs) if result is NotImplemented else result
+
+    def run_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """NotImplemented, with nothing done, if the module must be called as usual."""
+        forward = guards.original_of(type(module)).forward
+        if len(args) == 1 and not kwargs and not _torch.children_of(module):
+            if forward is _LINEAR and functional.linear in HANDLERS:
+                return linear.record(self, args[0], module.weight, module.bias)
+            if forward is _DROPOUT and functional.dropout in HANDLERS:
+                return elementwise.dropout(self, args[0], module.p, module.training, module.inplace)
+            if transformers.is_conv1d(forward):
+                return linear.record(self, args[0], module.weight, module.bias, is_transposed=True)
+            if leaves.is_candidate(module) and (x := self.take(args[0])) is not None and x.ndim:
+                found = leaves.identify(module, x, self.autocast)
+                if not isinstance(found, str):
+                    return found.record(self, module, x)
+        copy = rewritten(forward)
+        return NotImplemented if isinstance(copy, str) else copy(self, module, *args, **kwargs)
+
+    def _call_function(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.__name__ == "forward":  # under a decorator
+            return self._follow(function, args, kwargs)
+        if len(args) > 2 and (type(args[0]) is Pending or type(args[0]) is Tensor) and args[0].ndim == 4:
+            result = rotary.record(self, function, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if self.nodes or (len(args) == 1 and isinstance(args[0], Tensor)):
+            return self._follow(function, args, kwargs)
+        return self.call_as_usual(function, args, kwargs)
+
+    def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        copy = rewritten(function) if _may_follow(function) else ""
+        return self.call_as_usual(function, args, kwargs) if isinstance(copy, str) else copy(self, *args, **kwargs)
+
+
+def _is_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if function is not isinstance and function not in _HARMLESS:
+        owner = type(getattr(function, "__self__", None))
+        if owner not in (Tensor, dict) or function.__name__ not in _HARMLESS_METHODS:
+            return False
+    return Pending not in map(type, (*args, *kwargs.values()))
+
+
+def run_module(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The fused forward of a module with children. NotImplemented, with nothing done, where no kernel would run."""
+    x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    if x is None or not backend.on_kernel(x):
+        return NotImplemented
+    copy, tape = rewritten(original.forward), Calls(x.device)
+    return NotImplemented if isinstance(copy, str) else tape.settle(copy(tape, module, *args, **kwargs))
+
+
+def _may_follow(function: Any) -> bool:
+    """torch's own functions are whole operators, and the standard library's may look at their callers."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    if package == "torch":
+        return function.__name__ == "forward"
+    return package != "apex" and package not in sys.stdlib_module_names

@@ -1,0 +1,134 @@
+"""Linear layers. The GEMMs are torch's; what is gained is around them.
+
+Under autocast one launch casts all of a program's weights, and the GEMM writes a weight's gradient in fp32. Layers that
+share an input sum its gradient in their GEMMs. One kernel undoes the activation or dropout after a layer and sums the
+bias's gradient. A gated activation before a layer is not kept, since its backward kernel can write it again.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from apex._fuse.patterns.activation import Activation
+from apex._fuse.patterns.elementwise import Dropout, cast_slot
+from apex._fuse.patterns.gated import Gated
+from apex._fuse.steps import Graph, Step, Values, options, step
+from apex._fuse.tape import Tape, handles
+from apex._ops import activation, dense_passes, gated, wide_product
+
+
+@options
+class Linear(Step):
+    """Reads x, the weight and the bias; after a gated activation, that one's inputs come first and last."""
+
+    gain: ClassVar = 0.5
+    dtype: torch.dtype  # of the GEMMs' operands
+    weight_dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    is_transposed: bool  # the weight is [in, out]
+    is_frozen: bool
+    before: Gated | None = None
+    after: Activation | Dropout | None = None
+
+    def portable(self, inputs: Sequence[Any], saved: Values | None) -> Values:
+        x, weight, bias = inputs[:3]
+        if self.before:
+            (x,) = self.before.portable((x, inputs[3]), None)
+        weight = weight.t() if self.is_transposed else weight
+        y = functional.linear(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
+        return self.after.portable((y,), saved) if self.after else (y,)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, up: Tensor | None = None
+    ) -> tuple[Values, Values]:
+        rows = gated.forward(x, up, self.before.spec) if self.before else x
+        y = functional.linear(rows, weight.t() if self.is_transposed else weight, bias)
+        outputs, saved = self.after.forward(y) if self.after else ((y,), (None,))
+        return outputs, (None if self.is_frozen and not self.before else x, weight, up, *saved)
+
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
+        x, weight, up, kept = saved
+        grad, grad_bias = self._backward_after(grads[0], kept, self.bias_dtype if wanted[2] else None)
+        matrix = weight.t() if self.is_transposed else weight
+        shape, grad = (*grad.shape[:-1], matrix.shape[1]), _rows(grad)
+        grad_x = grad_up = grad_weight = None
+        if self.before:
+            of_product = grad.mm(matrix).view(shape)
+            grad_x, grad_up, x = gated.backward(of_product, x, up, self.before.spec, wanted[1], True)
+        elif so_far is not None:
+            _rows(grad_x := so_far).addmm_(grad, matrix)
+        elif wanted[0]:
+            grad_x = grad.mm(matrix).view(shape)
+        if wanted[1]:
+            left, right = (_rows(x), grad) if self.is_transposed else (grad, _rows(x))
+            grad_weight = wide_product.product(left.t(), right, self.weight_dtype)
+        return grad_x, grad_weight, grad_bias, grad_up
+
+    def _backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        if isinstance(self.after, Dropout):
+            return dense_passes.backward(grad, self.dtype, bias_dtype, mask=kept, scale=self.after.scale)
+        if self.after is None and bias_dtype is None and grad.dtype == self.dtype:
+            return grad, None
+        return dense_passes.backward(
+            grad, self.dtype, bias_dtype, self.after.kind if self.after else activation.NONE, kept
+        )
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)
+
+
+def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> Any:
+    if (x := tape.take(x)) is None or not tape.serves(weight) or not (bias is None or tape.serves(bias)):
+        return NotImplemented
+    sizes, shape, bias_dtype = weight.shape, x.shape, None if bias is None else bias.dtype
+    if len(sizes) != 2 or len(shape) < 2:
+        return NotImplemented
+    features, width = (sizes[1], sizes[0]) if is_transposed else sizes
+    dtype = tape.autocast
+    if dtype is None:
+        dtype = x.dtype
+        if weight.dtype != dtype or bias_dtype not in (None, dtype):
+            return NotImplemented
+    if shape[-1] != width or not (bias is None or bias.shape == (features,)):
+        return NotImplemented
+    inputs = (cast_slot(tape, x, dtype), tape.constant(weight), tape.constant(bias))
+    layer = step(Linear, dtype, weight.dtype, bias_dtype, is_transposed, not weight.requires_grad)
+    return tape.record(layer, inputs, (*shape[:-1], features), dtype)
+
+
+@handles(functional.linear)
+def _linear(tape: Tape, input: Any, weight: Any, bias: Any = None, **others: Any) -> Any:
+    return NotImplemented if others else record(tape, input, weight, bias)
+
+
+def take_in_neighbours(graph: Graph) -> None:
+    for node in graph.of_kind(Linear):
+        if before := graph.private_maker(node.inputs[0], Gated):
+            node.change(before=before.step)
+            node.inputs = [before.inputs[0], *node.inputs[1:], before.inputs[1]]
+    for after in graph.of_kind(Activation) + graph.of_kind(Dropout):
+        node = graph.private_maker(after.inputs[0], Linear)
+        if node and node.step.after is None:
+            # In the later node's place, which keeps the order of the random draws.
+            after.step, after.inputs, taken_in = node.step, node.inputs, after.step
+            after.change(after=taken_in)
+            graph.nodes.remove(node)
+
+
+def parameter_casts(graph: Graph) -> list[tuple[int, torch.dtype]]:
+    return [
+        (slot, node.step.dtype)
+        for node in graph.of_kind(Linear)
+        for slot, dtype in zip(node.inputs[1:3], (node.step.weight_dtype, node.step.bias_dtype), strict=True)
+        if slot and dtype != node.step.dtype
+    ]
+
+
+def shared_inputs(graph: Graph) -> set[int]:
+    """The slots that linear layers alone read. In backward the first makes a tensor that the rest add to."""
+    plain = [node for node in graph.of_kind(Linear) if node.step.before is None]
+    return {node.inputs[0] for node in plain if all(reader in plain for reader in graph.readers(node.inputs[0]))}

@@ -1,0 +1,225 @@
+"""Turns a tape's nodes into one autograd node, whose backward is the steps' own, in reverse.
+
+A step's host time is mostly autograd's and Python's, so a program is planned once and then only replayed.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apex import _torch
+from apex._fuse import tape as tapes
+from apex._fuse.patterns import elementwise, gated, linear, norm, residual, rotary
+from apex._fuse.steps import Graph, Node, Values
+from apex._ops import backend
+
+_RULES = (rotary.take_in_norms, norm.take_in_casts, residual.take_in_sums, gated.find, linear.take_in_neighbours)
+_OPTION_TYPES = frozenset({int, float, list, tuple, torch.Size})
+
+
+class _Backward(NamedTuple):
+    """A node's part in backward, given which of the program's inputs want a gradient."""
+
+    position: int
+    step: Any
+    inputs: list[int]
+    outputs: list[int]
+    wanted: list[bool]
+    absorbs: bool
+
+
+class Program:
+    def __init__(self, recorded: Sequence[tapes.Node], in_use: Sequence[int]) -> None:
+        graph = Graph([Node(step, list(inputs), list(outputs)) for step, inputs, outputs in recorded], set(in_use))
+        graph.prune()
+        made = {slot for node in graph.nodes for slot in node.outputs}
+        self.size = 1 + max(made, default=0)
+        self.postponed: dict[int, Node] = {}
+        if sum(node.step.gain for node in graph.nodes) < 1:
+            self.after, graph.nodes = graph.nodes, []
+        else:
+            self.after = _final_views(graph)
+            self.postponed = norm.postpone(graph, {slot for node in self.after for slot in node.inputs})
+            for rule in _RULES:
+                rule(graph)
+                graph.prune()
+        self.nodes = graph.nodes
+        self.inputs = sorted({slot for node in self.nodes for slot in node.inputs} - made - {0})
+        self.outputs = sorted(graph.exposed & made) if self.nodes else []
+        # Whatever reads such an input later reads this output instead, so that its gradient is summed in a kernel.
+        firsts = {node.inputs[0] for node in self.nodes if isinstance(node.step, (norm.Norm, elementwise.Cast))}
+        self.forwarded = sorted(firsts - made)
+        self._casts = linear.parameter_casts(graph)
+        self._summed_in_place = linear.shared_inputs(graph) - set(self.outputs + self.forwarded)
+        last_reads = {slot: node for node in self.nodes for slot in node.inputs if slot in made - graph.exposed}
+        self._forward = [
+            (node.step.forward, node.inputs, node.outputs, [slot for slot, last in last_reads.items() if last is node])
+            for node in self.nodes
+        ]
+        self.plan = functools.cache(self._plan)
+
+    def forward(self, values: list[Any], saves: list[Values] | None) -> None:
+        if self._casts:
+            sources = [values[slot] for slot, _ in self._casts]
+            copies = [torch.empty_like(values[slot], dtype=dtype) for slot, dtype in self._casts]
+            _torch.foreach_copy(copies, sources)
+            for (slot, _), copy in zip(self._casts, copies, strict=True):
+                values[slot] = copy
+        for forward, inputs, outputs, finished in self._forward:
+            results, saved = forward(*[values[slot] for slot in inputs])
+            if saves is not None:
+                saves.append(saved)
+            for slot, result in zip(outputs, results, strict=True):
+                values[slot] = result
+            for slot in finished:
+                values[slot] = None
+
+    def _plan(self, inputs_wanted: tuple[bool, ...]) -> tuple[list[_Backward], set[int]]:
+        """Backward's nodes, and the slots that have a gradient."""
+        live, plan = {slot for slot, wanted in zip(self.inputs, inputs_wanted, strict=True) if wanted}, []
+        for position, node in enumerate(self.nodes):
+            if any(wanted := [slot in live for slot in node.inputs]):
+                live.update(node.outputs)
+                absorbs = node.step.absorbs or node.inputs[0] in self._summed_in_place
+                plan.append(_Backward(position, node.step, node.inputs, node.outputs, wanted, absorbs and wanted[0]))
+        return plan[::-1], live
+
+    def backward(self, plan: list[_Backward], saves: list[Values], given: Sequence[Any]) -> list[Tensor | None]:
+        grads: list[Any] = [None] * self.size
+        for slot, grad in zip(self.outputs + self.forwarded, given, strict=True):
+            grads[slot] = grad
+        for position, step, inputs, outputs, wanted, absorbs in plan:
+            of_outputs, is_used = [], False
+            for slot in outputs:
+                of_outputs.append(grads[slot])
+                is_used, grads[slot] = is_used or grads[slot] is not None, None
+            if not is_used:
+                continue
+            so_far = None
+            if absorbs:
+                so_far, grads[inputs[0]] = grads[inputs[0]], None
+            results = step.backward(saves[position], of_outputs, wanted, so_far)
+            for slot, wants, grad in zip(inputs, wanted, results, strict=False):
+                if wants and grad is not None:
+                    grads[slot] = grad if grads[slot] is None else elementwise.add(grads[slot], grad)
+        return [grads[slot] for slot in self.inputs]
+
+    def differentiable_backward(self, inputs: Sequence[Any], saves: list[Values], given: Sequence[Any]) -> list[Any]:
+        """Computes the outputs again with torch's operators, and differentiates those."""
+        create_graph, values = torch.is_grad_enabled(), [None] * self.size
+        with torch.enable_grad():
+            # Aliases keep the derivatives partial where one input was computed from another.
+            inputs = [x.view_as(x) if isinstance(x, Tensor) else x for x in inputs]
+            for slot, value in zip(self.inputs, inputs, strict=True):
+                values[slot] = value
+            run_portably(self.nodes, values, saves)
+        slots = self.outputs + self.forwarded
+        pairs = [(values[slot], grad) for slot, grad in zip(slots, given, strict=True) if grad is not None]
+        wants = [getattr(x, "requires_grad", False) for x in inputs]
+        wanted = [x for x, is_wanted in zip(inputs, wants, strict=True) if is_wanted]
+        outputs, cotangents = zip(*pairs, strict=True)
+        grads = iter(torch.autograd.grad(outputs, wanted, cotangents, create_graph=create_graph, allow_unused=True))
+        return [next(grads) if is_wanted else None for is_wanted in wants]
+
+
+def run_portably(nodes: Sequence[Node], values: list[Any], saves: list[Values] | None = None) -> None:
+    for position, node in enumerate(nodes):
+        results = node.step.portable([values[slot] for slot in node.inputs], saves and saves[position])
+        for slot, result in zip(node.outputs, results, strict=True):
+            values[slot] = result
+
+
+def _final_views(graph: Graph) -> list[Node]:
+    """Takes out the views that are needed outside. Autograd must know them for views, in case one is written to."""
+    views = []
+    for node in reversed(graph.nodes):
+        if node.step.is_view and graph.exposed.intersection(node.outputs):
+            graph.exposed = graph.exposed - set(node.outputs) | {node.inputs[0]}
+            views.append(Node(node.step, list(node.inputs), list(node.outputs)))
+    graph.prune()
+    return views[::-1]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, values: list[Any], *inputs: Any) -> Values:
+        saves: list[Values] = []
+        program.forward(values, saves)
+        ctx.plan, live = program.plan(ctx.needs_input_grad[2:])
+        kept, ctx.places = list(inputs), []
+        for saved in saves:
+            ctx.places.append(slice(len(kept), len(kept) + len(saved)))
+            kept += saved
+        # Tensors go through autograd, for its checks and for checkpointing.
+        ctx.program, ctx.options = program, [(at, x) for at, x in enumerate(kept) if type(x) in _OPTION_TYPES]
+        for at, _ in ctx.options:
+            kept[at] = None
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        slots = program.outputs + program.forwarded
+        outputs = tuple([values[slot].detach() for slot in slots])  # a view, or an input, may not be written to
+        if not live.issuperset(slots):
+            ctx.mark_non_differentiable(*(y for slot, y in zip(slots, outputs, strict=True) if slot not in live))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Values:
+        program, kept, present = ctx.program, list(ctx.saved_tensors), [grad for grad in given if grad is not None]
+        if not present:
+            return (None,) * len(ctx.needs_input_grad)
+        for at, option in ctx.options:
+            kept[at] = option
+        saves: list[Any] = [kept[place] for place in ctx.places]
+        with backend.without_autocast(present[0]):
+            if all(map(backend.backward_on_kernel, present)):
+                return None, None, *program.backward(ctx.plan, saves, given)
+            return None, None, *program.differentiable_backward(kept[: len(program.inputs)], saves, given)
+
+
+_apply = _torch.quick_apply(_Fused)
+program_of = functools.lru_cache(maxsize=1024)(Program)
+
+
+def run(tape: tapes.Tape) -> None:
+    handles = [handle for reference in tape.handles if (handle := reference()) is not None]
+    program = program_of(tuple(tape.nodes), tuple([handle.slot for handle in handles]))
+    values, originals = tape.values, tape.originals
+    tape.clear()
+    inputs = [values[slot] for slot in program.inputs]
+    if inputs and torch.is_grad_enabled():
+        outputs = _apply(program, values[:], *inputs)
+        for slot, output in zip(program.outputs, outputs, strict=False):
+            values[slot] = output
+        for slot, alias in zip(program.forwarded, outputs[len(program.outputs) :], strict=True):
+            if alias.requires_grad and slot in originals:
+                tape.forwarded[id(originals[slot])] = (originals[slot], _torch.version(alias), alias)
+    else:
+        results = values[:]
+        program.forward(results, None)
+        for slot in program.outputs:
+            values[slot] = results[slot]
+    run_portably(program.after, values)
+    for slot, node in program.postponed.items():
+        values[slot] = _later(node, [values[read] for read in node.inputs])
+    for handle in handles:
+        handle.value = values[handle.slot]
+
+
+def _later(node: Node, inputs: list[Any]) -> Callable[[], Tensor]:
+    def versions() -> list[int]:
+        return [_torch.version(x) for x in inputs if x is not None and not x.is_inference()]
+
+    def compute() -> Tensor:
+        if versions() != before:
+            raise RuntimeError(
+                "apex.fuse: a norm's input was changed in place before the last use of the norm's result; "
+                "change a copy of it instead"
+            )
+        with torch.set_grad_enabled(has_grad):
+            return node.step.portable(inputs, None)[0]
+
+    before, has_grad = versions(), torch.is_grad_enabled()
+    return compute

@@ -1,0 +1,165 @@
+"""Makes a copy of a Python function that tells a tape of everything that could see or disturb a pending value.
+
+    y = f(x, k=1)        ->   y = tape.call(f, x, k=1)
+    y = a + b            ->   y = tape.add(a, b)
+    self.last = y        ->   self.last = tape.settle(y)
+    x += y               ->   x += tape.settle(y)
+
+So the function's own control flow still runs at every call, and code that was not copied only ever meets real tensors.
+The copy shares the original's globals and closure, and its file and line numbers.
+"""
+
+import ast
+import copy
+import functools
+import linecache
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+_TAPE = "_apex_tape"
+# Each could hand a pending value to other code, or change autocast or the handling of errors, without a call.
+_OPAQUE = {
+    "a `with` or `try` statement": (ast.With, ast.Try, getattr(ast, "TryStar", ast.Try)),
+    "an inner function or class": (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef),
+    "a generator, a `match` or a global assignment": (ast.Yield, ast.YieldFrom, ast.Match, ast.Global, ast.Nonlocal),
+}
+_FRAME_READERS = {"locals", "vars", "globals", "dir", "eval", "exec"}
+
+
+class _Source(NamedTuple):
+    codes: set[CodeType]
+    definitions: dict[tuple[str, int], ast.FunctionDef]  # by name and first line
+
+
+@functools.lru_cache(maxsize=4096)
+def rewritten(function: Any) -> Callable[..., Any] | str:
+    """The copy, which takes the tape before the function's own arguments; or why there can be none."""
+    if type(function) is not FunctionType:
+        return "is no plain Python function"
+    code = function.__code__
+    source = _parse(code.co_filename, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+    definition = source.definitions.get((code.co_name, code.co_firstlineno))
+    # The file may have been edited since it was imported.
+    if definition is None or code not in source.codes:
+        return "has no source code to read; define it in a file"
+    if obstacle := _obstacle(definition):
+        return f"has {obstacle}"
+    new_code = _compile(_Rewriter(code).definition(copy.deepcopy(definition)), code)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple(cells[name] for name in new_code.co_freevars)
+    result = FunctionType(new_code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(filename: str, text: str) -> _Source:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # importing the file has already given any
+            tree, module = ast.parse(text), compile(text, filename, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return _Source(set(), {})
+    definitions = {
+        (node.name, min(part.lineno for part in (node, *node.decorator_list))): node
+        for node in _statements(tree)
+        if isinstance(node, ast.FunctionDef)
+    }
+    return _Source(set(_codes(module)), definitions)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    for field in ("body", "orelse", "handlers", "finalbody"):
+        for child in getattr(node, field, ()):
+            yield child
+            yield from _statements(child)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes(constant)
+
+
+def _obstacle(definition: ast.FunctionDef) -> str | None:
+    for node in (node for statement in definition.body for node in ast.walk(statement)):
+        for description, kinds in _OPAQUE.items():
+            if isinstance(node, kinds):
+                return description
+        name = getattr(node, "attr", None) or getattr(node, "id", "")
+        if name.startswith("__") and not name.endswith("__"):
+            return f"the private name {name}"
+        if isinstance(node, ast.Name) and name in _FRAME_READERS:
+            return f"a use of {name}"
+    return None
+
+
+def _compile(definition: ast.FunctionDef, original: CodeType) -> CodeType:
+    """Within an outer function, so that the original's free variables stay free."""
+    module: Any = ast.parse(f"def outer({', '.join(original.co_freevars)}): pass")
+    module.body[0].body = [definition]
+    compiled = compile(ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True)
+    return next(code for code in _codes(compiled) if code.co_name == definition.name)
+
+
+def _on_tape(method: str, *args: ast.expr, keywords: Any = ()) -> ast.expr:
+    function = ast.Attribute(ast.Name(_TAPE, ast.Load()), method, ast.Load())
+    return ast.copy_location(ast.Call(function, list(args), list(keywords)), args[0])
+
+
+def _stores_in_object(target: ast.expr) -> bool:
+    return any(isinstance(node, (ast.Attribute, ast.Subscript)) for node in ast.walk(target))
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, code: CodeType) -> None:
+        self._first_argument = code.co_varnames[0] if code.co_argcount else ""
+
+    def definition(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        node.body = [self.visit(statement) for statement in node.body]
+        node.args.posonlyargs.insert(0, ast.arg(_TAPE))
+        # Under its own name, a call of a global of that name would find the definition in the outer function.
+        node.name, node.decorator_list = f"{node.name}<fused>", []
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id == "super":  # which would take the tape for `self`
+            node.args = node.args or [ast.Name(name, ast.Load()) for name in ("__class__", self._first_argument)]
+            return node
+        return _on_tape("call", node.func, *node.args, keywords=node.keywords)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        return _on_tape("add", node.left, node.right) if isinstance(node.op, ast.Add) else node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        return self._assignment(node, any(map(_stores_in_object, node.targets)))
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        return self._assignment(node, node.value is not None and _stores_in_object(node.target))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        return self._assignment(node, True)
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
+        self.generic_visit(node)
+        node.elt = _on_tape("settle", node.elt)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        operands = [node.left, *node.comparators]
+        by_identity = any(isinstance(operator, (ast.Is, ast.IsNot)) for operator in node.ops)
+        if by_identity and not any(isinstance(operand, ast.Constant) for operand in operands):
+            node.left, *node.comparators = (_on_tape("settle", operand) for operand in operands)
+        return node
+
+    def _assignment(self, node: Any, settles: bool) -> ast.stmt:
+        self.generic_visit(node)
+        if settles:
+            node.value = _on_tape("settle", node.value)
+        return node

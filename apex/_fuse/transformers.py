@@ -1,0 +1,146 @@
+"""All that apex.fuse knows of Hugging Face's libraries. None is imported for it, and no family of models is named."""
+
+import functools
+import inspect
+import re
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from apex import _torch
+
+# A version whose cache layers mention anything else may keep state that `_adopt` would not set.
+_KNOWN_NAMES = {"keys", "values", "dtype", "device", "is_initialized", "lazy_initialization", "torch", "tensor", "cat"}
+_FIRST_TRL_WITHOUT_LOGITS = (1, 10)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_function(function: Any, home: str, name: str) -> bool:
+    """False for a patch, even one that has taken the function's names."""
+    return (
+        getattr(function, "__globals__", {}).get("__name__") == f"transformers.{home}"
+        and getattr(function, "__qualname__", None) == name
+    )
+
+
+def is_conv1d(forward: Any) -> bool:
+    """GPT-2's linear layer, whose weight is [in, out]."""
+    return _is_function(forward, "pytorch_utils", "Conv1D.forward")
+
+
+def call_method(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls it, but fills an empty key-value cache without copying.
+
+    A model makes a cache even for a training step, and an empty one concatenates its first entries with nothing.
+    """
+    if (
+        len(args) > 2
+        and _is_function(method.__func__, "cache_utils", "Cache.update")
+        and not method.__self__.offloading
+    ):
+        layers, index = method.__self__.layers, args[2]
+        if index < len(layers) and _is_empty_and_stock(layers[index]):
+            return _adopt(layers[index], *args[:2])
+    return method(*args, **kwargs)
+
+
+def _is_empty_and_stock(layer: Any) -> bool:
+    for name in ("update", "lazy_initialization"):
+        if name in vars(layer) or not _is_known(getattr(type(layer), name, None), name):
+            return False
+    return not layer.is_initialized
+
+
+@functools.lru_cache
+def _is_known(method: Any, name: str) -> bool:
+    return _is_function(method, "cache_utils", f"DynamicLayer.{name}") and set(method.__code__.co_names) <= _KNOWN_NAMES
+
+
+def _adopt(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    # Autograd would forbid `reset()` and `detach_()` on what it knew to be views. Nothing else uses their memory.
+    keys, values = _torch.untracked_view(keys, keys.shape), _torch.untracked_view(values, values.shape)
+    vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True)
+    return keys, values
+
+
+def is_model(module: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return base is not None and isinstance(module, base)
+
+
+def head_of(model: Any) -> nn.Module | None:
+    """The output layer of a model that can compute a loss."""
+    if "labels" not in _parameters_of(type(model)):
+        return None
+    try:
+        head = model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return head if isinstance(head, nn.Module) else None
+
+
+def predicts_tokens(model: Any) -> bool:
+    return "labels" in _parameters_of(type(model)) and model.can_generate()
+
+
+@_torch.constant_result
+def _parameters_of(kind: Any) -> tuple[str, ...]:
+    return _parameter_names(kind.forward)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameter_names(method: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)[1:]
+
+
+def argument(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in kwargs or not args:
+        return kwargs.get(name)
+    return dict(zip(_parameters_of(type(model)), args, strict=False)).get(name)
+
+
+def asks_for_loss_alone(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """In a tuple, absent logits would move what follows them."""
+    kept, as_dict = argument(model, "logits_to_keep", args, kwargs), argument(model, "return_dict", args, kwargs)
+    return (
+        argument(model, "labels", args, kwargs) is not None
+        and (kept is None or (isinstance(kept, int) and kept == 0))
+        and (model.config.return_dict if as_dict is None else as_dict)
+        and not getattr(model.config, "torchscript", False)
+    )
+
+
+def why_logits_are_read() -> str | None:
+    """Why the trainer that may be calling needs the logits of a training step."""
+    if "trl.trainer.sft_trainer" not in sys.modules:
+        return None
+    version = sys.modules["trl"].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _FIRST_TRL_WITHOUT_LOGITS:
+        return None
+    return f"the SFTTrainer of TRL {version} reads the logits; upgrade TRL to 1.10, or pass keep_logits=True"
+
+
+def overrides(kind: Any) -> dict[str, Any]:
+    """For a fused class. A model without a type of loss, such as GPT-2, logs that, which breaks a compiled graph."""
+    stock = getattr(kind, "loss_function", None)
+    if not isinstance(stock, property) or not _is_function(
+        stock.fget, "modeling_utils", "PreTrainedModel.loss_function"
+    ):
+        return {}
+    losses = stock.fget.__globals__["LOSS_MAPPING"]  # type: ignore[union-attr]
+
+    def loss_function(model: Any) -> Any:
+        is_default = getattr(model, "loss_type", None) is None and not has_own_loss(model)
+        return losses["ForCausalLM"] if is_default else stock.fget(model)  # type: ignore[misc]
+
+    return {"loss_function": stock.getter(loss_function)}
+
+
+def has_own_loss(model: nn.Module) -> bool:
+    return hasattr(model, "_loss_function")
+
+
+def is_output(value: Any) -> bool:
+    base = getattr(sys.modules.get("transformers.utils.generic"), "ModelOutput", None)
+    return base is not None and isinstance(value, base)

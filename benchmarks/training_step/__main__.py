@@ -123,6 +123,8 @@ def measure(arguments: argparse.Namespace) -> report.Run:
     def record(job: Job) -> None:
         fusion, kernels = job.figures.pop("fusion", ""), job.figures.pop("kernels", [])
         line: dict[str, Any] = rows[job]
+        if "note" in job.figures:
+            line["note"] = job.figures.pop("note")
         line.update({name: round(figure, 3) for name, figure in job.figures.items()}, error=job.error)
         if job.attempt > 1 and job.slow:
             line.pop("warm_up_s", None)  # the first attempt has filled the compiler's cache
@@ -131,6 +133,7 @@ def measure(arguments: argparse.Namespace) -> report.Run:
         draft.replace(draft.with_suffix(""))
         figures = [f"{name} {figure:.2f}" for name, figure in job.figures.items()]
         notes = [job.error] if job.error else ["second attempt"] * (job.attempt > 1)
+        notes += [line["note"]] if "note" in line else []
         print(f"{time.monotonic() - began:4.0f} s  {line['workload']} {line['setup']}: {', '.join(figures + notes)}")
         if arguments.profile:
             print_profile(fusion, kernels)

@@ -71,7 +71,8 @@ def _cells(row: Row, rows: dict[str, Row]) -> list[str]:
 def _section(rows: dict[str, Row]) -> str:
     header = ["Setup", "Step, ms", "Over eager", "Over the best peer", "GPU, ms", "Allocated, GB", "Reserved, GB"]
     table = markdown_table([*header, "Warm-up, s"], [_cells(row, rows) for row in rows.values()])
-    errors = "".join(f"\n{_label(row)}: `{row['error']}`\n" for row in rows.values() if row.get("error"))
+    remarks = [(row, row[kind]) for row in rows.values() for kind in ("error", "note") if row.get(kind)]
+    errors = "".join(f"\n{_label(row)}: `{remark}`\n" for row, remark in remarks)
     return f"## {next(iter(rows.values()))['title']}\n\n{table}{errors}"
 
 

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ def measure(workload: Workload, setup: Setup, device: str, seconds: float, turns
     if device == "cuda":
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (turns.allowance - CONTEXT_GB) * 1e9 / total))
+    _note_refused_graphs(turns)
     try:
         _measure(workload, setup, device, seconds, turns)
     except Exception as error:
@@ -63,11 +65,24 @@ def _measure(workload: Workload, setup: Setup, device: str, seconds: float, turn
     if setup.layers == "apex":
         turns.report(fusion=str(apex.fusion_report(training.model)))
     if device == "cuda":
-        if torch.cuda.memory_stats()["num_alloc_retries"]:  # the limit has shaped the figures
+        counts = torch.cuda.memory_stats()
+        if counts["num_alloc_retries"] or counts["num_ooms"]:  # the limit has shaped the figures
             raise NeedsMoreMemory
         allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         turns.report(allocated_gb=allocated / 1e9, reserved_gb=reserved / 1e9)
         turns.report(**_profile(step, turns))  # last, since the profiler slows every later launch
+
+
+def _note_refused_graphs(turns: Turns) -> None:
+    """apex goes on without a graph that it cannot capture, and the row must say so."""
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *place: Any, **more: Any) -> None:
+        if "without a CUDA graph" in str(message):
+            turns.report(note=str(message).split(": ")[0])  # the rest names this machine's files
+        show(message, *place, **more)
+
+    warnings.showwarning = note  # type: ignore[assignment]
 
 
 def _rest_while_compiling(turns: Turns) -> None:
@@ -111,6 +126,7 @@ def _wall_seconds(step: Step, seconds: float) -> float:
 
 def _profile(step: Step, turns: Turns) -> dict[str, Any]:
     """The time for which one step keeps the GPU busy, and each kernel's name, calls and ms."""
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile:
         _timed(step, time.perf_counter)

@@ -1,13 +1,24 @@
 """Keeps master weights from overwriting weights that were changed behind the optimizer's back."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from apex import _torch
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._step.state import is_capturing, overlapping
+from apex._step.state import has_memory, is_capturing, overlapping
+
+
+class _Marks(NamedTuple):
+    ids: list[int]
+    versions: list[int]
+    addresses: list[int]
+
+
+_NO_MARKS = _Marks([], [], [])
 
 
 @outside_graphs
@@ -38,22 +49,31 @@ class Watch:
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[int, int]] = {}
+        #: The latest note, which is not in `_marks` yet. Nearly every look is at that same list, and needs no dict.
+        self._latest = _NO_MARKS
         #: Set while a graph is captured whose owner calls `follow` before each replay, so that the graph need not.
         self.is_guarded = False
 
     def note(self, weights: Sequence[Tensor]) -> None:
         """These weights now agree with their masters."""
-        self._marks.update(zip(map(id, weights), _marks_of(weights), strict=True))
+        marks = _marks_of(weights)
+        if marks.ids != self._latest.ids:
+            self._file_latest()
+        self._latest = marks
 
     def forget(self) -> None:
-        self._marks.clear()
+        self._marks, self._latest = {}, _NO_MARKS
 
     def changed(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Those that were written or moved since they were noted, or never noted."""
-        then, now = list(map(self._marks.get, map(id, weights))), _marks_of(weights)
-        if then == now:
+        if (marks := _marks_of(weights)) == self._latest:
             return []
-        return [weight for weight, old, new in zip(weights, then, now, strict=True) if old != new]
+        self._file_latest()
+        rows = zip(weights, *marks, strict=True)
+        return [weight for weight, key, version, address in rows if self._marks.get(key) != (version, address)]
+
+    def _file_latest(self) -> None:
+        self._marks.update({key: (version, address) for key, version, address in zip(*self._latest, strict=True)})
 
     def follow(
         self, weights: Sequence[Tensor], master_of: Callable[[Tensor], Tensor | None], for_replays: bool = False
@@ -67,8 +87,18 @@ class Watch:
         self.note(changed)
 
 
-def _marks_of(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+def _marks_of(weights: Sequence[Tensor]) -> _Marks:
+    ids = list(map(id, weights))
     try:
-        return list(zip(map(_torch.version, weights), map(Tensor.data_ptr, weights), strict=True))
+        if all(addresses := list(map(Tensor.data_ptr, weights))):
+            return _Marks(ids, list(map(_torch.version, weights)), addresses)
     except RuntimeError:  # an inference tensor has no counter, and a wrapper may have no address
-        return [(0 if weight.is_inference() else _torch.version(weight), 0) for weight in weights]
+        pass
+    with torch.no_grad():  # a DTensor's shard has a counter of its own
+        shards = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
+    versions = [sum(map(_version_of, {weight, shard})) for weight, shard in zip(weights, shards, strict=True)]
+    return _Marks(ids, versions, [shard.data_ptr() if has_memory(shard) else 0 for shard in shards])
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else _torch.version(tensor)

@@ -106,7 +106,13 @@ class Precision:
     def _weight_columns(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
         """The tensors that the rule updates, and their companions. A tensor that needs none is its own."""
         if self.master_weights:
-            return list(map(self._master_of, params, states)), params
+            dtypes = [param.dtype for param in params]
+            has_master = {dtype: self._has_master(params[dtypes.index(dtype)]) for dtype in set(dtypes)}
+            rows = zip(params, states, dtypes, strict=True)
+            try:
+                return [state[MASTER] if has_master[dtype] else param for param, state, dtype in rows], params
+            except KeyError:
+                return list(map(self._master_of, params, states)), params
         if self.bf16_mode == "remainder":
             return params, list(map(self._remainder_of, params, states))
         return params, None

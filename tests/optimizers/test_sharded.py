@@ -267,3 +267,22 @@ def load_whole_state():
 
 def test_an_unsharded_checkpoint_is_sharded_as_it_loads(processes):
     processes.run(2, load_whole_state)
+
+
+def train_after_changing_weights():
+    mesh = dist.init_device_mesh(torch.device(rank_device()).type, (dist.get_world_size(),))
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    param = distribute_tensor(torch.ones(3, 2, device=rank_device()).bfloat16(), mesh, [Shard(0)]).requires_grad_()
+    optimizer, seen = FusedSGD([param], lr=2**-12, master_weights=True), []
+    param.grad = torch.ones_like(param)
+    for change in (lambda: None, lambda: param.fill_(2), lambda: param.to_local().fill_(4)):
+        with torch.no_grad():
+            change()
+        optimizer.step()
+        seen += optimizer.state[param]["master_param"].full_tensor().unique().tolist()
+    return seen
+
+
+def test_sharded_masters_follow_changed_weights(processes):
+    assert processes.run(2, train_after_changing_weights) == [[value - 2**-12 for value in (1, 2, 4)]] * 2

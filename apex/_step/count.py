@@ -78,32 +78,11 @@ def keep_on_device(group: Group) -> None:
     group["step"] = _on_device(count.clone() if type(count) is DeviceCount else count, device_of(group))
 
 
-def pin(group: Group, device: torch.device, is_capturable: bool) -> Tensor:
-    """Makes the count a tensor that steps advance in place, for a CUDA graph to hold."""
-    count = group.get("step", 0)
-    tensor: Any = _on_device(count, device)
-    if not (is_capturable or getattr(tensor, "is_captured", False)):
-        with torch.inference_mode(False):
-            tensor = tensor.clone()
-        tensor.__class__, tensor.is_captured = DeviceCount, True
-    group["step"] = tensor
-    return tensor
-
-
-def move_into(group: Group, pinned: Tensor) -> None:
-    """Takes up a count that was assigned or loaded since `pin`."""
-    if (count := group.get("step", 0)) is not pinned:
-        group["step"] = pinned.copy_(_on_device(count, pinned.device))
-
-
 def advance(group: Group, runs: Tensor | None, is_capturable: bool) -> None:
     """Counts a step. `runs` says on the device whether it will take place; None means that it will."""
     count = group.get("step", 0)
     if runs is None and type(count) is int and not is_capturable:
         group["step"] = count + 1
-        return
-    if type(count) is DeviceCount and count.is_captured:
-        count.add_(1 if runs is None else runs.to(count.device))
         return
     if group["params"]:
         device = device_of(group)

@@ -51,8 +51,6 @@ class Watch:
         self._marks: dict[int, tuple[int, int]] = {}
         #: The latest note, which is not in `_marks` yet. Nearly every look is at that same list, and needs no dict.
         self._latest = _NO_MARKS
-        #: Set while a graph is captured whose owner calls `follow` before each replay, so that the graph need not.
-        self.is_guarded = False
 
     def note(self, weights: Sequence[Tensor]) -> None:
         """These weights now agree with their masters."""
@@ -79,7 +77,7 @@ class Watch:
         self, weights: Sequence[Tensor], master_of: Callable[[Tensor], Tensor | None], for_replays: bool = False
     ) -> None:
         """Brings changed weights into their masters. With `for_replays`, a graph being captured compares them all."""
-        if for_replays and weights and is_capturing(weights[0]) and not self.is_guarded:
+        if for_replays and weights and is_capturing(weights[0]):
             changed = weights
         elif not (changed := self.changed(weights)):
             return

@@ -51,15 +51,7 @@ class Precision:
         An in-place operation on `param.data` is one, and so is a collective such as `broadcast`.
         """
         self._watch.forget()
-        self._follow_weights()
-
-    def _follow_weights(self) -> None:
-        if self.master_weights:
-            self._watch.follow([p for group in self.param_groups for p in group["params"]], self._existing_master)
-
-    def _note_weights(self) -> None:
-        if self.master_weights:
-            self._watch.note([param for group in self.param_groups for param in group["params"]])
+        self._watch.follow([param for group in self.param_groups for param in group["params"]], self._existing_master)
 
     def _existing_master(self, param: Tensor) -> Tensor | None:
         return self.state.get(param, {}).get(MASTER)

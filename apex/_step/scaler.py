@@ -143,11 +143,17 @@ def is_watched(optimizer: Any) -> bool:
     return _torch.has_step_hooks(optimizer) or is_wrapped(optimizer)
 
 
-def takes_scale(optimizer: Any, scaler: Scaler, avoids_sync: bool, must_not_sync: bool) -> bool:
-    """The answer to GradScaler's question, for an optimizer whose gradients are in `.grad`."""
+def takes_scale(optimizer: Any, scaler: Scaler, is_ours: bool, avoids_sync: bool, must_not_sync: bool) -> bool:
+    """The answer to GradScaler's question, for an optimizer whose gradients are in `.grad`.
+
+    Unless its step `is_ours`, that step may look at the gradients, as a hook may.
+    """
     is_direct = scaler.stepped is optimizer
-    if is_direct and scaler.is_plain and not is_watched(optimizer):
+    if is_ours and is_direct and scaler.is_plain and not is_watched(optimizer):
         return True
+    if not is_ours and "grad_scaler" in inspect.signature(type(optimizer).step).parameters:
+        # Written for upstream, it divides by the scale of any scaler that it is handed.
+        return must_not_sync or (is_direct and not is_watched(optimizer))
     if scaler.is_ready:
         scaler.unscale()
     return must_not_sync or (avoids_sync and is_direct and not is_wrapped(optimizer))

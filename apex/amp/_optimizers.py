@@ -32,9 +32,10 @@ def attach(optimizer: Any, has_masters: bool) -> None:
     overrides: dict[str, Method] = {"step": _step, "zero_grad": _zero_grad, "load_state_dict": _load}
     if stash.is_fused:
         overrides["_fused_step"] = _fused_update
+    if has_masters or not hasattr(optimizer, "refresh_masters"):
+        optimizer.refresh_masters = stash.refresh_masters
     if has_masters:
         optimizer._master_params_to_model_params = stash._copy_to_model
-        optimizer.refresh_masters = stash.refresh_masters
         overrides |= {"add_param_group": _add_param_group, "state_dict": _save}
     for name, override in overrides.items():
         _shadow(stash, name, _torch.disable_compiler(override))

@@ -40,8 +40,6 @@ class FusedOptimizer(UpstreamOptimizer):
     grad_norm: Tensor | None = None
     max_grad_norm: float | None
     _supports_scaling: bool | None = None
-    #: While a `Replay` captures the step, each group's rate on the device, by the group's `id`.
-    _replayed_rates: dict[int, Tensor] | None = None
 
     def __init__(
         self,
@@ -82,7 +80,8 @@ class FusedOptimizer(UpstreamOptimizer):
         if asking is None or self._supports_scaling is False or not (says_yes or self._has_fused_step):
             return says_yes
         is_captured = any(is_capturing(group["params"][0]) for group in self.param_groups if group["params"])
-        return scaler.takes_scale(self, asking, says_yes, is_captured or bool(self._supports_scaling))
+        must_not_sync = is_captured or bool(self._supports_scaling)
+        return scaler.takes_scale(self, asking, self._has_fused_step, says_yes, must_not_sync)
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
@@ -163,10 +162,9 @@ class FusedOptimizer(UpstreamOptimizer):
         stochastic = (self.bf16_mode == "stochastic", self.moment_dtype == torch.bfloat16)
         for job in jobs:
             group = job.group
-            rate = group["lr"] if self._replayed_rates is None else self._replayed_rates[id(group)]
             number = group["step"] if counts_steps else 1
             seed = group.get("rounding_seed", self.defaults["rounding_seed"]) if any(stochastic) else 0
-            step = Step(rate, number, factor, 0.0 if skip is None else skip, store_grad, *stochastic, seed)
+            step = Step(group["lr"], number, factor, 0.0 if skip is None else skip, store_grad, *stochastic, seed)
             self._apply_rule(job, step)
         if mastered:
             self._watch.note(mastered)

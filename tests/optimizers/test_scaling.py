@@ -294,3 +294,25 @@ def test_a_scaler_that_unscales_in_its_own_way_is_heard_by_a_capturable_optimize
     scaler.scale(param.sum()).backward()
     scaler.step(FusedAdam([param], capturable=True))
     assert param.item() == 1
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_capturable_subclass_unscales_exactly_once(is_hooked, device):
+    class Clipping(FusedSGD):
+        def step(self):
+            torch.nn.utils.clip_grad_value_(param, 2)
+            super().step()
+
+    class Unscaling(FusedSGD):
+        def step(self, grad_scaler=None):
+            param.detach().sub_(param.grad / (grad_scaler.get_scale() if grad_scaler else 1))
+
+    for kind in (Clipping, Unscaling):
+        param, scaler = torch.zeros(1, device=device, requires_grad=True), torch.amp.GradScaler(device.type)
+        optimizer = kind([param], lr=1.0, capturable=True)
+        if is_hooked:
+            optimizer.register_step_pre_hook(lambda *_: None)
+        scaler.scale(param.sum()).backward()
+        scaler.step(optimizer)
+        assert param.item() == -1

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from apex import amp
-from apex._step.replay import Replay
 from apex.contrib import optimizers as older
-from apex.optimizers import FusedAdam, FusedLAMB
+from apex.optimizers import FusedAdam
 from tests.optimizers.table import (
     MIXED_LAMB,
     assert_equal,
@@ -22,11 +21,19 @@ from tests.optimizers.table import (
 )
 
 
-def captured(step, context=torch.enable_grad):
+def captured(step):
     graph = torch.cuda.CUDAGraph()
-    with context(), torch.cuda.graph(graph):
+    with torch.cuda.graph(graph):
         step()
     return graph
+
+
+def capturable(entry, dtype):
+    return with_masters(entry, dtype) | ({} if entry in MIXED_LAMB else {"capturable": True})
+
+
+def addresses_of(optimizer):
+    return {value.data_ptr() for state in optimizer.state.values() for value in state.values()}
 
 
 def warmed(step):
@@ -44,8 +51,8 @@ def test_replays_equal_eager_steps_through_schedules_overflows_and_loads(entry, 
     factor = torch.ones((), device="cuda")
 
     def start(params):
-        groups = [{"params": params[:2]}, {"params": []}, {"params": params[2:]}]
-        optimizer = entry.build(groups, **with_masters(entry, torch.float16))
+        groups = [{"params": params[:2]}, {"params": params[2:]}]
+        optimizer = entry.build(groups, **capturable(entry, torch.float16))
         scaler, schedule = torch.amp.GradScaler(init_scale=4.0), torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         if is_hooked:
             optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(params[0], 0.5))
@@ -63,23 +70,14 @@ def test_replays_equal_eager_steps_through_schedules_overflows_and_loads(entry, 
     (optimizer, schedule, step), (eager, eager_schedule, eager_step) = start(params), start(copies)
     warmed(step)
     eager_step()
-    replay = Replay(optimizer)
-    graph, key = captured(step, replay.capturing), replay.key()
-    for event in ("", "overflow", "weights", "eager", "count", ""):
+    graph = captured(step)
+    for event in ("", "overflow", "weights", "eager", ""):
         factor.fill_(torch.inf if event == "overflow" else 1)
-        for tensors, stepped, scheduler in ((params, optimizer, schedule), (copies, eager, eager_schedule)):
+        for tensors, scheduler in ((params, schedule), (copies, eager_schedule)):
             scheduler.step()
             if event == "weights":
                 torch.nn.init.constant_(tensors[5], 3)
-            if event == "count" and "step" in stepped.param_groups[0]:
-                stepped.param_groups[0]["step"] = 40
-        if event == "eager":
-            step()
-        else:
-            assert replay.key() == key
-            replay.before()
-            graph.replay()
-            replay.after()
+        (step if event == "eager" else graph.replay)()
         eager_step()
         torch.testing.assert_close(params, copies)
     counts = [[int(group.get("step", 0)) for group in each.param_groups] for each in (optimizer, eager)]
@@ -87,15 +85,14 @@ def test_replays_equal_eager_steps_through_schedules_overflows_and_loads(entry, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_guarded", [False, True])
 @pytest.mark.parametrize("keeper", ["optimizer", "amp"])
-def test_weights_loaded_after_a_capture_survive_its_replays(keeper, is_guarded):
+def test_weights_loaded_after_a_capture_survive_its_replays(keeper):
     model, inputs = torch.nn.Linear(16, 4).cuda(), torch.randn(4, 16, device="cuda").half()
     if keeper == "amp":
-        optimizer = FusedAdam(model.parameters(), capturable=not is_guarded)
+        optimizer = FusedAdam(model.parameters(), capturable=True)
         amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=4, verbosity=0)
     else:
-        optimizer = FusedAdam(model.half().parameters(), capturable=not is_guarded, master_weights=True)
+        optimizer = FusedAdam(model.half().parameters(), capturable=True, master_weights=True)
         amp.initialize([], enabled=False)
 
     def step():
@@ -105,12 +102,9 @@ def test_weights_loaded_after_a_capture_survive_its_replays(keeper, is_guarded):
         optimizer.step()
 
     warmed(step)
-    replay = Replay(optimizer) if is_guarded else None
-    graph = captured(step, replay.capturing) if replay else captured(step)
+    graph = captured(step)
     model.load_state_dict({name: torch.full_like(value, 2) for name, value in model.state_dict().items()})
     for _ in range(10):
-        if replay:
-            replay.before()
         graph.replay()
     assert model.bias.tolist() == pytest.approx([1.99] * 4, abs=1e-3)
 
@@ -118,7 +112,7 @@ def test_weights_loaded_after_a_capture_survive_its_replays(keeper, is_guarded):
 @every_class
 @pytest.mark.parametrize("steps_saved", [0, 2])
 def test_a_checkpoint_loads_into_the_state_that_a_graph_holds(entry, steps_saved, device):
-    options = with_masters(entry, torch.bfloat16) | ({} if entry in MIXED_LAMB else {"capturable": True})
+    options = capturable(entry, torch.bfloat16)
     params = make_params(device, (torch.bfloat16, torch.float32))
     copies, grads = clones(params), random_grads(params)
     optimizer, eager = (entry.build(tensors, max_grad_norm=9.0, **options) for tensors in (params, copies))
@@ -132,9 +126,9 @@ def test_a_checkpoint_loads_into_the_state_that_a_graph_holds(entry, steps_saved
     eager.param_groups[0]["lr"].fill_(0.01)
     for _ in range(steps_saved):
         take_step(eager, random_grads(params))
-    key = Replay(optimizer).key()
+    addresses = addresses_of(optimizer)
     optimizer.load_state_dict(copy.deepcopy(eager.state_dict()))
-    assert Replay(optimizer).key() == key
+    assert addresses_of(optimizer) == addresses
     for param, other in zip(params, copies, strict=True):
         param.detach().copy_(other.detach())
     step()
@@ -150,49 +144,3 @@ def test_the_older_adam_refuses_a_capture():
     take_step(optimizer, random_grads(params))
     with pytest.raises(RuntimeError, match=r"use apex\.optimizers\.FusedAdam"):
         captured(optimizer.step)
-
-
-@every_class
-def test_a_held_step_reads_the_rate_and_count_that_were_pushed(entry, device):
-    params = make_params(device)
-    copies = clones(params)
-    optimizer, eager = entry.build(params), entry.build(copies)
-    replay = None
-    for rate, count in [(0.05, 0), (0.02, 1), (0.01, 30)]:
-        grads = random_grads(params)
-        for group in (optimizer.param_groups[0], eager.param_groups[0]):
-            group.update(lr=rate, **{"step": count} if "step" in group else {})
-        take_step(eager, grads)
-        if replay is None:
-            take_step(optimizer, grads)
-            replay = Replay(optimizer)
-            continue
-        with replay.capturing():
-            optimizer.param_groups[0]["lr"] = 100.0  # as a graph would not, the step must not see it
-            take_step(optimizer, grads)
-    torch.testing.assert_close(params, copies)
-
-
-def test_the_key_changes_with_what_a_graph_freezes():
-    params = make_params("cpu")
-    optimizer = FusedLAMB(params)
-    take_step(optimizer, random_grads(params))
-    replay, group = Replay(optimizer), optimizer.param_groups[0]
-    keys = [replay.key()]
-    group["lr"] = 0.5
-    optimizer.step()
-    assert replay.key() == keys[0]
-    held = list(optimizer.state.values())
-    for change in (
-        lambda: group.update(betas=(0.5, 0.9)),
-        lambda: setattr(optimizer, "max_grad_norm", 3.0),
-        lambda: setattr(params[0], "data", params[0].data.clone()),
-        lambda: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
-        lambda: optimizer.add_param_group({"params": [torch.ones(1)]}),
-    ):
-        change()
-        keys.append(replay.key())
-    assert len(set(keys)) == 6
-    del held
-    kinds = FusedAdam, older.FusedAdam, torch.optim.Adam
-    assert [Replay.serves(kind(params)) for kind in kinds] == [True, False, False]

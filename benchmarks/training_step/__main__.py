@@ -153,6 +153,9 @@ def main() -> int:
     arguments.output.mkdir(parents=True, exist_ok=True)
     if arguments.runs:
         runs = [json.loads(path.read_text(encoding="utf-8")) for path in arguments.runs]
+        titles = {(line["workload"], line["title"]) for run in runs for line in run["rows"]}
+        if len(titles) > len(dict(titles)):
+            sys.exit("these runs trained on batches of different sizes; make a page of each by itself")
     else:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:  # compilers start cold
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))

@@ -89,6 +89,11 @@ def test_subpackages_are_attributes_after_a_bare_import():
     assert {"contrib", "optimizers"} <= set(SUBPACKAGES) <= set(dir(apex))
 
 
+def test_contrib_packages_are_attributes_too():
+    program = "import apex\nprint(apex.contrib.optimizers.FP16_Optimizer.__name__, hasattr(apex.contrib, 'absent'))"
+    assert output_of("-c", program).split() == ["FP16_Optimizer", "False"]
+
+
 @pytest.mark.parametrize("name", ["absent", "optimizers.absent", "", "__wrapped__"])
 def test_other_names_are_attribute_errors(name):
     assert not hasattr(apex, name)

@@ -588,6 +588,15 @@ def make_scale(scaler: Any, device: Callable[[], torch.device]) -> None:
         scaler._lazy_init_scale_growth_tracker(device())
 
 
+def _is_called_by_clip_grad_norm(_: Any) -> bool:
+    return CLIPPING_HELPER in inspect.unwrap(torch.nn.utils.clip_grad.clip_grad_norm_).__code__.co_names
+
+
+#: The function of ``torch.nn.utils.clip_grad`` to which ``clip_grad_norm_`` hands its parameters.
+CLIPPING_HELPER = "_clip_grads_with_norm_"
+_private(f"torch.nn.utils.clip_grad.{CLIPPING_HELPER}", _is_called_by_clip_grad_norm)
+
+
 def scale_of(scaler: Any) -> Tensor:
     return scaler._check_scale_growth_tracker("step")[0]
 

@@ -97,9 +97,17 @@ class Scaler:
     def _record(self) -> dict[str, Any]:
         return _torch.scaler_records(self._scaler)[id(self.stepped)]
 
+    @property
+    def iteration(self) -> object:
+        """An object that stays the same until the scaler's `update`."""
+        return _torch.scaler_records(self._scaler)
+
     def report(self, found_inf: Tensor) -> None:
-        self._record["found_inf_per_device"] = {found_inf.device: found_inf.clone()}  # `update` adds to it in place
-        self._record["stage"] = OptState.UNSCALED
+        """Adds an overflow of gradients that the scaler cannot see."""
+        found_inf = found_inf.to(self.scale.device, copy=True)  # `update` adds to it in place
+        if self.has_seen_gradients:
+            found_inf = found_inf.maximum(self.found_inf.to(found_inf).reshape(()))
+        self._record["found_inf_per_device"] = {found_inf.device: found_inf}
 
     def check(self) -> None:
         """Looks for an overflow in `.grad`, and changes no gradient."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from apex._step import checkpoints, masters
+from apex._step import checkpoints, holders, masters
 from apex._step.state import HALF_DTYPES
 from apex.amp import _casts, _deferral, _models, _optimizers, _overflow_log, _overrides, _replicas
 from apex.amp._amp_state import _amp_state, master_params, maybe_print, warn_or_err
@@ -71,6 +71,9 @@ def initialize(
     scalers = [LossScaler(properties.loss_scale, **bounds) for _ in range(num_losses)]
     if properties.master_weights:
         masters.check_separate("amp.initialize", (param for each in optimizer_list for param in master_params(each)))
+    if properties.master_weights or properties.loss_scale != 1:
+        for optimizer in optimizer_list:
+            holders.refuse("amp", optimizer)
 
     _start_afresh(properties, scalers, verbosity)
     _replicas.watch(model_list)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apex._step import holders
 from apex.amp import _casts, _deferral, _optimizers
 from apex.amp._amp_state import _amp_state
 from apex.amp._stash import Scaling, Stash, finish
@@ -86,6 +87,8 @@ def _scaled(
             yield loss.float()
         return
 
+    for stash in stashes:
+        holders.refuse("amp", stash.optimizer)
     scaler._move_to(loss.device)
     scale = scaler._current()
     scaled_loss = loss.float() * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)

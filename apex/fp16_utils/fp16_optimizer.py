@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from apex import _torch
-from apex._step import checkpoints, masters
+from apex._step import checkpoints, holders, masters
 from apex._step.state import HALF_DTYPES
 from apex.amp import _gradients, _masters
 from apex.amp._amp_state import master_params
@@ -40,6 +40,7 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
     ) -> None:
         if hasattr(init_optimizer, "_amp_stash"):
             raise RuntimeError("FP16_Optimizer: this optimizer has been through amp.initialize; use one or the other")
+        holders.refuse("FP16_Optimizer", init_optimizer)
         self.dynamic_loss_scale, self.verbose = bool(dynamic_loss_scale), verbose
         if dynamic_loss_scale:
             self.loss_scaler = LossScaler("dynamic", **(dynamic_loss_args or {}))

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._step import holders
 
 
 class LARC(Optimizer):
@@ -26,6 +27,7 @@ class LARC(Optimizer):
         for name, value in (("trust_coefficient", trust_coefficient), ("eps", eps)):
             if not value >= 0:
                 raise ValueError(f"LARC: {name} is {value!r}; give a number that is not negative")
+        holders.refuse("LARC", optimizer, "use DistributedFusedLAMB, which adapts each layer's rate itself")
         # Optimizer.__init__ is left out: groups, state and hooks are all the inner optimizer's.
         self.optim, self.trust_coefficient, self.clip, self.eps = optimizer, trust_coefficient, clip, eps
 
@@ -94,7 +96,7 @@ class LARC(Optimizer):
 
 
 def _operands_of(group: dict[str, Any], number: int) -> Operands | None:
-    params = [param for param in group["params"] if param.grad is not None]
+    params = [param for param in dict.fromkeys(group["params"]) if param.grad is not None]
     if not params:
         return None
     columns = [[param.grad for param in params], params]

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands
 
@@ -21,7 +22,7 @@ class Bucket:
     """
 
     def __init__(self, params: Sequence[Tensor], in_fp32: bool) -> None:
-        self.params = params
+        self.params, self.device = params, params[0].device
         dtype = torch.promote_types(params[0].dtype, torch.float32) if in_fp32 else params[0].dtype
         self._message, self._slots = _flat_like(params, dtype, _ALIGNMENT, spare=len(params))
         self._counts = self._message[-len(params) :]
@@ -45,9 +46,9 @@ class Bucket:
                 grads.append(grad)
                 slots.append(slot)
         # This holds up backward, and one call of torch's takes the host less time than packing a table would.
-        torch._foreach_copy_(slots, grads)
+        _torch.foreach_copy(slots, grads)
         if absent:
-            torch._foreach_zero_(absent)
+            _torch.foreach_zero(absent)
         if factor != 1:
             self._message[: -len(self.params)].mul_(factor)
         self._work = dist.all_reduce(self._message, async_op=True)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._ops import collectives
+from apex._step import bucketer
 from apex.parallel import _groups
 from apex.parallel._backward import BackwardReducer, Options
 from apex.parallel._buckets import into_buckets, receive
@@ -71,11 +72,23 @@ class DistributedDataParallel(nn.Module):
             )
         )
         self._reducer.watch(list(module.parameters()))
+        for layer in module.modules():
+            if isinstance(layer, nn.SyncBatchNorm):  # apex's own says so itself
+                bucketer.mark_busy(layer.process_group)
 
     @property
     def allreduce_buffers(self) -> list[Tensor]:
         """With `retain_allreduce_buffers`, the flat tensors that hold the last backward's gradients."""
         return self._reducer.flat_grads
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """As on torch's class: whether the next backward averages."""
+        return self._reducer.options.enabled
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, averages: bool) -> None:
+        self._reducer.options.enabled = bool(averages)
 
     def enable_allreduce(self) -> None:
         """The next backward averages all that has accumulated."""

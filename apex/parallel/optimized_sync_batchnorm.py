@@ -10,6 +10,7 @@ from torch.nn import functional
 from apex import _torch
 from apex._ops import batch_norm
 from apex._ops import batch_norm_passes as passes
+from apex._step import bucketer
 from apex.parallel import _groups
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
@@ -79,6 +80,7 @@ class SyncBatchNorm(_torch.BatchNorm):
             momentum = 0.0 if batches is None else 1 / (int(batches) + 1)
 
         if self.training and (group := self._peers()) is not None:
+            bucketer.mark_busy(group)
             settings = batch_norm.Spec(mean, var, momentum, self.eps, group, self._averages_grads)
             y = batch_norm.synchronized(x, weight, bias, settings)
         else:

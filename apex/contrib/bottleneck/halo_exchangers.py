@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._ops.backend import as_output
+from apex._step import bucketer
 from apex.parallel import _groups
 
 _Halos = tuple[Tensor, Tensor]
@@ -134,6 +135,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchanger: Any, left: Tensor, right: Tensor) -> _Halos:
         ctx.exchanger = exchanger
+        bucketer.mark_busy(getattr(exchanger, "comm", None))
         from_left, from_right = exchanger.left_right_halo_exchange(left, right)
         return as_output(from_left), as_output(from_right)
 

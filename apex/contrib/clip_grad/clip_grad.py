@@ -8,6 +8,7 @@ from torch import Tensor
 
 from apex._ops.multi_tensor import arithmetic, shards
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
+from apex._step import holders
 
 
 @outside_graphs
@@ -20,6 +21,7 @@ def clip_grad_norm_(
     DTensor if they share a mesh. Everything else is torch's function.
     """
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    holders.refuse_clipping("clip_grad_norm_", params)
     grads = [grad for param in params if (grad := param.grad) is not None]
     if not grads:
         return torch.tensor(0.0)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._step import checkpoints
 from apex._step import groups as _groups
 from apex._step.groups import Group
-from apex.contrib.optimizers._shard import KEYS, MOMENTS, Shard
+from apex.contrib.optimizers._shard import KEYS, MASTER, MOMENTS, Shard
 
 FORMAT = 2
 
@@ -21,6 +22,7 @@ def gather(shards: Sequence[Shard]) -> Entries:
     """Collective. The device holds one bucket at a time."""
     entries: Entries = {}
     for shard in shards:
+        shard.follow_weights()
         for key in KEYS:
             whole = shard.bucket.ranks.gathered(shard.read(key))
             for slot in shard.bucket.slots:
@@ -32,6 +34,7 @@ def gather(shards: Sequence[Shard]) -> Entries:
 @torch.no_grad()
 def scatter(shards: Sequence[Shard], entries: Entries) -> None:
     for shard in shards:
+        shard.follow_weights()  # for a cast
         bucket = shard.bucket
         moments = (entries[id(param)][key] for param in bucket.params for key in MOMENTS)
         if not (shard.tensors or bucket.select().slots or any(moment.any() for moment in moments)):
@@ -43,33 +46,48 @@ def scatter(shards: Sequence[Shard], entries: Entries) -> None:
             shard.write(key, flat)
 
 
-def checked_entries(owner: str, saved: dict[str, Any], groups: Sequence[Group], defaults: Group) -> Entries:
-    """Finds every fault of a checkpoint before anything is loaded."""
+def checked(owner: str, saved: Any, groups: Sequence[Group], defaults: Group, adam_w_mode: bool) -> tuple[Entries, int]:
+    """Finds every fault of a checkpoint before anything is loaded. Returns its tensors and its step count."""
     if "gathered_states" in saved or saved.get("format", FORMAT) != FORMAT:
         raise ValueError(
             f"{owner}: the checkpoint has format {saved.get('format', 1)!r}; only format {FORMAT} can be loaded, so"
             f" save it again with state_dict(state_dict_format={FORMAT})"
         )
-    state = saved.get("state", {})
-    if "step" not in state or "param_groups" not in saved or int(state["step"]) < 0:
-        raise ValueError(f"{owner}: the checkpoint lacks param_groups or a step count; pass what state_dict() gave")
-    sizes = [[len(group["params"]) for group in each] for each in (saved["param_groups"], groups)]
-    if sizes[0] != sizes[1]:
+    saved_groups, state = checkpoints.checked_groups(owner, saved, groups), saved["state"]
+    is_torchs = "step" not in state and all("amsgrad" in group for group in saved_groups)
+    if not (is_torchs or "step" in state):
         raise ValueError(
-            f"{owner}: the checkpoint's parameter groups have sizes {sizes[0]}, and this optimizer's {sizes[1]};"
-            " build it with the same groups"
+            f"{owner}: the checkpoint lacks a step count; pass the state_dict() of a {owner}, or of torch's Adam or"
+            " AdamW"
         )
+    counts = set() if is_torchs else {checkpoints.checked_count(owner, state["step"])}
     entries: Entries = {}
-    for number, (group, live) in enumerate(zip(saved["param_groups"], groups, strict=True)):
-        _groups.check_settings(f"{owner}, group {number} of the checkpoint", defaults | group, defaults, at_step=True)
-        for index, param in zip(group["params"], live["params"], strict=True):
-            entries[id(param)] = entry = state.get(index, {})
-            for key in KEYS:
-                value = entry.get(key)
-                if not isinstance(value, Tensor) or value.shape != param.shape:
-                    found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else "is missing"
-                    raise ValueError(
-                        f"{owner}: the checkpoint's {key} of parameter {index} {found}, and the parameter has shape"
-                        f" {tuple(param.shape)}; load it into the model that it was saved with"
-                    )
-    return entries
+    for number, (group, live) in enumerate(zip(saved_groups, groups, strict=True)):
+        where = f"{owner}, group {number} of the checkpoint"
+        checkpoints.check_keys(owner, group, ("lr",), f"group {number} of the checkpoint")
+        checkpoints.check_rule(where, group, live, defaults)
+        _groups.check_settings(where, defaults | dict(group), defaults, at_step=True)
+        if option := next(filter(group.get, ("amsgrad", "maximize")), None):
+            raise ValueError(f"{where}: it has {option}=True, which {owner} lacks; resume with torch's optimizer")
+        if group.get("weight_decay") and group.get("decoupled_weight_decay", adam_w_mode) != adam_w_mode:
+            raise ValueError(f"{where}: its weight decay is of the other kind; pass adam_w_mode={not adam_w_mode}")
+        rows = zip(group["params"], live["params"], checkpoints.checks_of(owner, live, number), strict=True)
+        for index, param, check in rows:
+            entry = state.get(index, {})
+            if is_torchs and entry:
+                counts.add(checkpoints.checked_count(owner, entry.get("step")))
+            if is_torchs:
+                entry = {
+                    MASTER: param.detach(),
+                    **(entry or dict.fromkeys(MOMENTS, torch.zeros_like(param, device="cpu"))),
+                }
+            check(MASTER, entry.get(MASTER), param.shape, weight=param)
+            for key in MOMENTS:
+                check(key, entry.get(key), param.shape, at_least=checkpoints.MOMENTS[key])
+            entries[id(param)] = entry
+    if len(counts) > 1:
+        raise ValueError(
+            f"{owner}: the checkpoint's parameters have taken {sorted(counts)} steps, and here all share one count;"
+            " resume with torch's optimizer, or load only the model's weights"
+        )
+    return entries, max(counts, default=0)

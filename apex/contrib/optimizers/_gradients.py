@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor.table import Scalar
 from apex.contrib.optimizers._buckets import Batch, Bucket, Slot, copy
 
@@ -26,23 +27,46 @@ class Gradients:
         self._views: dict[Slot, Tensor] = {}
         self._shard: Tensor | None = None
         self._has_news, self._version_sent = False, 0
+        #: Once a caller has a view of the buffer: the same memory as 64-bit words, and their sum when it was sent.
+        self._words: Tensor | None = None
+        self._checksum: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.bucket.device
 
     @property
     def has_news(self) -> bool:
         """Whether anything has been added since `mark_sent`."""
-        return self._has_news or (self._buffer is not None and self._buffer._version != self._version_sent)
+        return self._has_news or (self._buffer is not None and _torch.version(self._buffer) != self._version_sent)
 
     def mark_sent(self) -> None:
-        self._has_news, self._version_sent = False, 0 if self._buffer is None else self._buffer._version
+        self._has_news, self._version_sent = False, 0 if self._buffer is None else _torch.version(self._buffer)
+
+    def lend(self, slot: Slot) -> Tensor:
+        """`view`, for a caller who may write to it in ways that torch does not count, as collectives do."""
+        view = self.view(slot)
+        if self._words is None and self.bucket.ranks.size > 1:
+            self._words = view.new_empty(0, dtype=torch.int64).set_(view.untyped_storage())
+            self._checksum = self._words.sum()
+        return view
+
+    def differs_from_sent(self) -> Tensor | None:
+        """On the device, whether a lent buffer has changed since it was sent. None if that cannot be."""
+        return None if self._words is None or self._checksum is None else self._words.sum() != self._checksum
 
     def view(self, slot: Slot) -> Tensor:
         """The parameter's span of the flat buffer."""
         if self._buffer is None:
-            self._buffer = self.bucket.empty(self.bucket.size, self._dtype).zero_()
+            size = self.bucket.size
+            self._buffer = self.bucket.empty(size + -size % 4, self._dtype).zero_()[:size]  # whole 64-bit words
             self._views = {slot: slot.within(self._buffer) for slot in self.bucket.slots}
             copy(list(self._held.values()), [self._views[slot] for slot in self._held])
             self._held = {}
         return self._views[slot]
+
+    def is_view(self, slot: Slot, grad: Tensor | None) -> bool:
+        return grad is not None and grad is self._views.get(slot)
 
     def add(self, slot: Slot, grad: Tensor) -> None:
         self._has_news = True
@@ -69,6 +93,7 @@ class Gradients:
         else:
             packed = torch.empty_like(buffer) if self.keeps_buffer else buffer
             copy([buffer], [packed], factor)
+            self._checksum = None if self._words is None else self._words.sum()
         self._drop_local()
         self.mark_sent()
         return packed
@@ -90,11 +115,23 @@ class Gradients:
 
     def clear(self) -> None:
         self._drop_local()
-        self._shard = None
+        self._shard = self._checksum = None
         self.bucket.thawed.clear()
         if self._buffer is not None:
             self._buffer.zero_()
         self.mark_sent()
+
+    def forget(self, slots: set[Slot]) -> None:
+        """`clear`, for some of the parameters."""
+        self.bucket.thawed -= slots
+        for slot in slots:
+            self._held.pop(slot, None)
+            if slot in self._views:
+                self._views[slot].zero_()
+        if self._shard is not None:
+            for piece in self.bucket.pieces:
+                if piece.slot in slots:
+                    piece.within(self._shard).zero_()
 
     def _drop_local(self) -> None:
         self._held = {}

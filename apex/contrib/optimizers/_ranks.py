@@ -34,6 +34,16 @@ class Ranks:
                 f" {self.replicas}; their product must be the {self.size} of process_group"
             )
 
+    @property
+    def groups(self) -> list[Any]:
+        return [group for group in (self.group, self.sharding, self.replicating) if group is not None]
+
+    def sum_over_all(self, values: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(values, group=self.group)
+        return values
+
     def sum_over_shards(self, values: Tensor) -> Tensor:
         """In place."""
         if self.shards > 1:

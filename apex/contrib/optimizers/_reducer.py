@@ -1,63 +1,69 @@
-"""Takes gradients from backward as they appear, and reduces each bucket while backward goes on."""
+"""Takes gradients from backward as they appear, and reduces each bucket to this rank's shard."""
 
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from apex import _torch
 from apex._ops.multi_tensor.table import Scalar
+from apex._step import bucketer, holders
 from apex.contrib.optimizers._buckets import Slot
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import Ranks, wait
 
-# Each parameter's hook. A new optimizer takes over, since an old one may live until the garbage collector runs.
-_hooks = WeakIdKeyDictionary()
+# For this many steps the ranks ask each other whether any has had gradients since the reduction. Later the host must
+# not wait for the answer, and a program is taken to go on as it began.
+_COMPARED_STEPS = 2
+
+# For each process group, the number of the reducer that was last built or stepped on it.
+_last_users: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
-def on_gradient(param: Tensor, method: Callable[[Tensor], None]) -> None:
-    """Calls `method` whenever backward has written `param.grad`, without keeping the method's object alive."""
-    reference = weakref.WeakMethod(method)
-
-    def hook(param: Tensor) -> None:
-        if live := reference():
-            live(param)
-
-    if param in _hooks:
-        _hooks.pop(param).remove()
-    trained = param.requires_grad  # a frozen parameter may be thawed later
-    _hooks[param] = param.requires_grad_().register_post_accumulate_grad_hook(hook)
-    param.requires_grad_(trained)
-
-
-class Reducer:
-    """Reduces in rounds. A round sends every trained bucket once, in a fixed order, with zeros for what is missing.
-
-    Ranks therefore make the same calls whichever parameters each has used. A backward pass is one round, and `sync`
-    adds one if there has been none or gradients have come since.
-    """
+class Reducer(holders.Holder[Gradients]):
+    """A round sends zeros for what is missing. `sync` adds one if there has been none, or gradients have come since."""
 
     def __init__(self, ranks: Ranks, averages: bool, overlaps: bool, pipeline_size: int) -> None:
+        super().__init__(ranks.owner, overlaps and ranks.size > 1)
         self._ranks, self._pipeline_size = ranks, pipeline_size
-        self._overlaps = overlaps and ranks.size > 1
         self._factor = 1 / ranks.size if averages else 1.0
         self.buckets: list[Gradients] = []
         self._places: dict[int, tuple[Gradients, Slot]] = {}
+        #: Puts new parameters in buckets, and is None when there are none.
+        self.place: weakref.WeakMethod[Callable[[], None]] | None = None
         #: While `postpones`, backward sends nothing, and leaves `.grad` alone unless `is_greedy`.
         self.postpones = self.is_greedy = False
         #: Set by what all ranks do alike, so that one without gradients still joins the round.
         self.owes_round = True
         #: Rises whenever the reduced gradients change.
         self.revision = 0
-        self._round: dict[Gradients, set[Slot]] | None = None  # the unsent buckets, and what each awaits
         self._scattering: deque[tuple[Gradients, Tensor, Any]] = deque()
         self._summing: list[tuple[Gradients, Tensor, Any]] = []
-        self._watched_task = -1
-        self._borrowed: list[tuple[Tensor, int]] = []
-        self._streams: set[Any] = set()  # those that backward has made gradients on
+        self._borrowed: list[tuple[Tensor, int, int]] = []  # a gradient, its version, its parameter's id
+        self._is_spent = self._has_late_gradients = False
+        #: The ids of the parameters whose gradients `forget` has dropped, with none arriving since.
+        self.forgotten: set[int] = set()
+        self.has_lost_parameters = False
+        self._steps = 0
+        self._take_turn()
+
+    @property
+    def groups(self) -> Sequence[Any]:
+        return self._ranks.groups
+
+    def claim(self, params: Sequence[Tensor]) -> None:
+        """A new optimizer takes over, since an old one may live until the garbage collector runs."""
+        for other in bucketer.living():
+            if isinstance(other, Reducer):
+                other.has_lost_parameters |= any(map(other.watches, params))
+                other.unwatch(map(id, params))
+            elif any(map(other.watches, params)):
+                self.leave_gradients()
+        self._watch(params)
 
     def extend(self, buckets: Iterable[Gradients]) -> None:
         for gradients in buckets:
@@ -68,27 +74,13 @@ class Reducer:
     def place_of(self, param: Tensor) -> tuple[Gradients, Slot]:
         return self._places[id(param)]
 
-    def take(self, param: Tensor) -> None:
-        """Backward has written `param.grad`."""
-        if self.postpones and not self.is_greedy:
-            return
-        gradients, slot = self._places[id(param)]
-        if self._borrowed:
-            self._check_borrowed()
-        if (grad := param.grad) is not None:
-            gradients.add(slot, grad)
-            param.grad = None
-        if self._overlaps and not self.postpones:
-            self._watch_backward()
-            if param.is_cuda:
-                self._streams.add(torch.cuda.current_stream(param.device))
-            unsent = self._open_round()
-            if slot in unsent.get(gradients, ()):
-                unsent[gradients].remove(slot)
-            else:  # reentrant checkpoints share the weight, and on some rank its bucket may have left
-                self.owes_round = True
-            while unsent and not unsent[first := next(iter(unsent))]:
-                self._send(first)
+    def leave_gradients(self) -> None:
+        """The wrapper may copy a `.grad` that lies in the buffer, which would then count twice."""
+        if not self.leaves_gradients:
+            for gradients, slot in self._places.values():
+                if gradients.is_view(slot, slot.param.grad):
+                    slot.param.grad = None
+        super().leave_gradients()
 
     def sync(self, may_borrow: bool = False, local_factor: Callable[[list[Tensor]], Scalar] | None = None) -> None:
         """Completes the reduction. `local_factor` scales this rank's share, given the tensors that make it up.
@@ -96,25 +88,108 @@ class Reducer:
         With `may_borrow`, a single rank reads gradients that were set by hand where they lie, instead of copying them.
         """
         self._check_borrowed()
+        self.drop_round()
         self._collect(may_borrow)
-        if self._round is not None:  # a backward pass has failed halfway
-            self._close_round()
-        if not (self.owes_round or any(gradients.has_news for gradients in self.buckets)):
+        if not (self.owes_round or self._has_news()):
             return
         if self._ranks.size > 1:
-            self._open_round()
             unsent = [tensor for gradients in self.buckets for tensor in gradients.unsent()]
-            self._close_round(local_factor(unsent) if local_factor and unsent else 1.0)
+            factor = local_factor(unsent) if local_factor and unsent else 1.0
+            for gradients in self._plan():
+                self._send(gradients, factor)
         for gradients in self.buckets:
             gradients.mark_sent()
+        self._receive()
+
+    def note_step(self) -> None:
+        self._steps += 1
+        self._is_spent = True
+        self._take_turn()
+
+    def clear(self) -> None:
+        self.drop_round()
+        for gradients in self.buckets:
+            gradients.clear()
+        self._borrowed, self.owes_round, self.is_holding, self._is_spent = [], True, False, False
+
+    def forget(self, params: Sequence[Tensor]) -> None:
+        """`clear`, for some of the parameters."""
+        self.drop_round()
+        self.forgotten.update(map(id, params))
+        chosen: dict[Gradients, set[Slot]] = {}
+        for gradients, slot in filter(None, map(self._places.get, map(id, params))):
+            chosen.setdefault(gradients, set()).add(slot)
+        for gradients, slots in chosen.items():
+            gradients.forget(slots)
+        self._borrowed, self.owes_round = [pair for pair in self._borrowed if pair[2] not in self.forgotten], True
+
+    def drop_round(self) -> None:
+        """What has left is kept, like the `.grad` that a failed pass has written, and the rest goes with the next."""
+        if self._round is not None:
+            self.owes_round = True
+        super().drop_round()
+        self._drain()
+
+    def _take_turn(self) -> None:
+        """Optimizers that take turns on a group send when they step, the one moment that is the same on all ranks."""
+        self._is_alone = all(_last_users.get(group, self._serial) == self._serial for group in self.groups)
+        _last_users.update(dict.fromkeys(self.groups, self._serial))
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if self.place is not None and (place := self.place()):
+            place()
+        if self._is_spent or self.forgotten:
+            self._note_arrival()
+        if self.leaves_gradients or (self.postpones and not self.is_greedy):
+            return
+        gradients, slot = self._places[id(param)]
+        if self._borrowed:
+            self._check_borrowed()
+        if (grad := param.grad) is not None:
+            gradients.add(slot, grad)
+            param.grad, self.is_holding = None, True
+        if self.overlaps and not self.postpones and (self._round is not None or self._has_its_groups()):
+            self._count(param, gradients)
+
+    def _has_its_groups(self) -> bool:
+        return self._is_alone and all(_last_users[group] == self._serial for group in self.groups)
+
+    def _plan(self) -> dict[Gradients, set[int]]:
+        trained = {gradients: gradients.bucket.select().slots for gradients in self.buckets}
+        return {gradients: {id(slot.param) for slot in slots} for gradients, slots in trained.items() if slots}
+
+    def _gather_rest(self) -> None:
+        self._collect()
+
+    @torch.no_grad()
+    def _send(self, bucket: Gradients, factor: Scalar = 1.0) -> None:
+        if len(self._scattering) >= self._pipeline_size:
+            self._finish_oldest()
+        self._scattering.append((bucket, *self._ranks.start_reduce_scatter(bucket.pack(factor * self._factor))))
+
+    def _receive(self) -> None:
+        self._drain()
         self.owes_round = False
         self.revision += 1
 
-    def clear(self) -> None:
-        self._drain()
-        for gradients in self.buckets:
-            gradients.clear()
-        self._round, self._borrowed, self.owes_round = None, [], True
+    def _has_news(self) -> bool:
+        """Whether gradients have been added since the last round."""
+        has_news = any(gradients.has_news for gradients in self.buckets)
+        if self._ranks.size == 1:
+            return has_news
+        changes = [] if has_news else [x for x in map(Gradients.differs_from_sent, self.buckets) if x is not None]
+        device = self.buckets[0].device
+        if (self._steps < _COMPARED_STEPS or self._has_late_gradients) and not bucketer.is_capturing(device):
+            (has_news,) = self._on_any_rank([has_news or any(changes)], device)
+            if has_news:  # sending during backward is then in vain
+                self.overlaps, self._has_late_gradients = False, True
+        elif changes:
+            _torch.assert_async(
+                torch.stack(changes).any().logical_not(),
+                f"{self.owner}: grad_buffer_view was written to after its reduction; run backward under no_sync(), and"
+                " write before the norm is taken",
+            )
+        return has_news
 
     def _collect(self, may_borrow: bool = False) -> None:
         """Takes the gradients that no hook has."""
@@ -124,68 +199,35 @@ class Reducer:
             for slot in [slot for slot in bucket.slots if slot.param.grad is not None]:
                 param, grad = slot.param, slot.param.grad
                 assert grad is not None
+                if self._is_spent or self.forgotten:
+                    self._note_arrival()
                 if is_alone and not gradients.keeps_buffer:
                     if may_borrow:
-                        self._borrowed.append((grad, grad._version))
+                        self._borrowed.append((grad, _torch.version(grad), id(param)))
                     else:
                         grad = grad.clone()
                 gradients.add(slot, grad)
-                param.grad = None
+                param.grad, self.is_holding = None, True
                 if not param.requires_grad:
                     bucket.thawed.add(slot)
 
+    def _note_arrival(self) -> None:
+        was_spent, self._is_spent, self.forgotten = self._is_spent, False, set()
+        if not was_spent:
+            return
+        warnings.warn(
+            f"{self.owner}: new gradients are being added to those of the last step, which setting .grad to None does"
+            " not reach; call optimizer.zero_grad() between steps",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
     def _check_borrowed(self) -> None:
-        if any(grad._version != version for grad, version in self._borrowed):
+        if any(_torch.version(grad) != version for grad, version, _ in self._borrowed):
             raise RuntimeError(
-                f"{self._ranks.owner}: a tensor that was assigned to .grad has changed since the last step, and"
+                f"{self.owner}: a tensor that was assigned to .grad has changed since the last step, and"
                 " gradients are still accumulating; call optimizer.zero_grad() between steps, or assign a copy"
             )
-
-    def _watch_backward(self) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._watched_task:
-            self._watched_task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
-
-    def _after_backward(self) -> None:
-        node = torch._C._current_autograd_node()
-        if node is not None:  # this pass ran inside another, as under reentrant checkpointing
-
-            def watch_outer_pass(*_: object) -> None:
-                handle.remove()
-                self._watch_backward()
-
-            handle = node.register_hook(watch_outer_pass)
-        elif self._round is not None:
-            self._collect()
-            self._close_round()
-
-    def _open_round(self) -> dict[Gradients, set[Slot]]:
-        if self._round is None:
-            trained = {gradients: gradients.bucket.select().slots for gradients in self.buckets}
-            self._round = {gradients: set(slots) for gradients, slots in trained.items() if slots}
-            self.owes_round = False
-        return self._round
-
-    def _close_round(self, factor: Scalar = 1.0) -> None:
-        for gradients in list(self._open_round()):
-            self._send(gradients, factor)
-        self._drain()
-        self._round, self._streams = None, set()
-        self.revision += 1
-
-    @torch.no_grad()
-    def _send(self, gradients: Gradients, factor: Scalar = 1.0) -> None:
-        del self._open_round()[gradients]
-        if len(self._scattering) >= self._pipeline_size:
-            self._finish_oldest()
-        sender: Any = torch.cuda.current_stream(gradients.bucket.device) if self._streams else None
-        others = self._streams - {sender}
-        for stream in others:
-            sender.wait_stream(stream)
-        packed = gradients.pack(factor * self._factor)
-        for stream in others:  # lest they reuse the gradients' memory too soon
-            stream.wait_stream(sender)
-        self._scattering.append((gradients, *self._ranks.start_reduce_scatter(packed)))
 
     def _finish_oldest(self) -> None:
         gradients, shard, work = self._scattering.popleft()

@@ -9,7 +9,8 @@ from torch import Tensor
 from apex._ops.multi_tensor import rounding
 from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
-from apex._step.state import HALF_DTYPES, REMAINDER, check_not_capturing
+from apex._step import masters
+from apex._step.state import HALF_DTYPES, REMAINDER, check_not_capturing, is_capturing
 from apex.contrib.optimizers._buckets import Batch, Dtypes, Selection, copy, norms
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import wait
@@ -49,8 +50,12 @@ class Shard:
     """A parameter that a master would only repeat is its own master, which saves a third of the state."""
 
     def __init__(self, gradients: Gradients, storage: Storage) -> None:
-        self.gradients, self.bucket = gradients, gradients.bucket
-        own, dtypes = self.bucket.param_dtype, self.bucket.dtypes
+        self.gradients, self.bucket, self._storage = gradients, gradients.bucket, storage
+        self._watch = masters.Watch()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        own, dtypes, storage = self.bucket.param_dtype, self.bucket.dtypes, self._storage
         # Passing through a wider dtype changes no weight, so they travel in their own.
         is_wider = dtypes.param_sync.itemsize > own.itemsize
         self._wire_dtype = own if is_wider else dtypes.param_sync
@@ -85,6 +90,25 @@ class Shard:
         if weights is not None:
             self.write(MASTER, weights)
 
+    def follow_weights(self, compares_all: bool = False) -> None:
+        """Brings weights that were changed or cast since the last step into their masters."""
+        bucket = self.bucket
+        if any(param.dtype != bucket.param_dtype for param in bucket.params):
+            self._follow_cast()
+        if MASTER not in self.tensors and self._loaded_master is None:
+            return
+        compares_all = compares_all or is_capturing(bucket.params[0])
+        if not (changed := set(map(id, bucket.params if compares_all else self._watch.changed(bucket.params)))):
+            return
+        master = self.read(MASTER)
+        rows = zip(bucket.pieces, self._own_weights(), bucket.views(master), strict=True)
+        masters.follow(
+            [self._comparable(weight, own) for piece, weight, own in rows if id(piece.slot.param) in changed]
+        )
+        if self._is_scaled:
+            self.write(MASTER, master)
+        self._watch.note(bucket.params)
+
     def read(self, key: str) -> Tensor:
         """One of `KEYS` as a flat shard, unscaled. It may be the live tensor."""
         if key == MASTER and key not in self.tensors:
@@ -97,7 +121,7 @@ class Shard:
         return plain
 
     def write(self, key: str, shard: Tensor) -> None:
-        """The reverse of `read`. It leaves the parameters alone."""
+        """The reverse of `read`. It leaves the parameters alone, and a master outranks the weights as they are now."""
         self.allocate()
         if key not in self.tensors:
             if self._is_precise:
@@ -106,15 +130,20 @@ class Shard:
             self._store_scaled(key, self.bucket.views(shard.to(self.bucket.device, torch.float32).contiguous()))
         else:
             self.tensors[key].copy_(shard)
+        if key == MASTER:
+            self._watch.note(self.bucket.params)
 
     def make_home(self, home: Tensor) -> None:
         """Turns the parameters into views of `home`, so that the ranks can gather straight into them."""
+        self.follow_weights()
         for slot in self.bucket.slots:
             slot.param.data = slot.within(home).copy_(slot.param)
         self._home = home
+        self._watch.note(self.bucket.params)
 
     def prepare(self, selection: Selection) -> None:
         """Makes the state. A loaded master that has no tensor of its own now goes into the parameters."""
+        self.follow_weights()
         self.allocate()
         weights, self._loaded_master = self._loaded_master, None
         if weights is not None:
@@ -146,7 +175,7 @@ class Shard:
         for key in self._scales:
             self._store_scaled(key, state[key], skip)
         if whole is None:
-            return lambda: None
+            return self._note_weights
         work = ranks.start_all_gather(whole)
 
         def complete() -> None:
@@ -155,8 +184,34 @@ class Shard:
                 torch.autograd.graph.increment_version(bucket.params)
             else:
                 self._unpack(whole, selection, skip)  # a skipped update has left `whole` unwritten
+            self._note_weights()
 
         return complete
+
+    def _note_weights(self) -> None:
+        if self._has_master:
+            self._watch.note(self.bucket.params)
+
+    def _comparable(self, weight: Tensor, master: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight as a cast of its master would give it, if it has not been changed."""
+        if self._has_remainders:  # they round a tie away from zero
+            weight = torch.where(rounding.split(master)[0] == weight, master.to(weight.dtype), weight)
+        return weight.to(self._wire_dtype), master
+
+    def _follow_cast(self) -> None:
+        bucket = self.bucket
+        first, *others = bucket.slots
+        if other := next((slot for slot in others if slot.param.dtype != first.param.dtype), None):
+            raise RuntimeError(
+                f"{bucket.ranks.owner}: parameters {first.number} and {other.number} shared a dtype and a bucket, and"
+                f" are now {first.param.dtype} and {other.param.dtype}; cast the model before the first backward pass"
+            )
+        state = {key: self.read(key) for key in KEYS} if self.tensors else {}
+        bucket.param_dtype = first.param.dtype
+        self._start_afresh()
+        for key, value in state.items():
+            self.write(key, value)
+        self._watch.forget()
 
     def _operands(
         self, selection: Selection, state: Columns, outputs: list[Tensor] | None, are_params: bool = False

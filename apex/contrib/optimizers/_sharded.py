@@ -1,6 +1,7 @@
 """What the sharded optimizers share: buckets, the gradients' way into them, and the step over the shards."""
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -13,13 +14,15 @@ from apex._ops import collectives
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar, owns_memory
 from apex._step import groups as _groups
+from apex._step import holders, state
 from apex._step.groups import Group, Params
-from apex._step.scaler import Scaler, listen
-from apex.contrib.optimizers import _buckets
+from apex._step.request import Request
+from apex._step.scaler import Scaler, is_watched, listen
+from apex.contrib.optimizers import _buckets, _interception
 from apex.contrib.optimizers._buckets import FLOATS, Batch, Bucket, Dtypes, Member, Selection
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import Ranks
-from apex.contrib.optimizers._reducer import Reducer, on_gradient
+from apex.contrib.optimizers._reducer import Reducer
 from apex.contrib.optimizers._shard import Shard, Storage
 
 Trained = list[tuple[Shard, Selection]]
@@ -52,11 +55,14 @@ class ShardedOptimizer(Optimizer):
         self._members: dict[int, Member] = {}
         self._unplaced: dict[int, Member] = {}
         self._shards: list[Shard] = []
-        self._asking_scaler: Scaler | None = None
+        self._group_ids: list[list[int]] = []
+        #: The iteration of the GradScaler whose scale has been taken, until the gradients are dropped.
+        self._scaled_in: object = None
         super().__init__(params, defaults)
         listen()
         if not self._members:
             raise ValueError(f"{ranks.owner}: every parameter group is empty; give it at least one parameter")
+        _interception.add(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"{self._ranks.owner} holds process groups, so it cannot be copied; use state_dict()")
@@ -67,9 +73,17 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler is always told yes: left to itself it would skip on some ranks only."""
-        self._asking_scaler = Scaler.stepping(self)
-        return self._claims_amp_scaling or self._asking_scaler is not None
+        """Being asked by a GradScaler, it unscales. It then says no to have an overflow's step left out on the host."""
+        if (scaler := Scaler.stepping(self)) is None:
+            return self._claims_amp_scaling
+        self._unscale_through(scaler, may_borrow=True)
+        if state.is_capturing(next(self._params())):
+            return True
+        if scaler.stepped is self and scaler.is_plain and not is_watched(self):
+            return True
+        if scaler.found_inf:
+            self._note_step()
+        return False
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
@@ -85,22 +99,57 @@ class ShardedOptimizer(Optimizer):
         try:
             for position, param in enumerate(params):
                 self._check_param(param, f"parameter {position} of group {number}", params[0])
+            self._check_apart(params, number)
             collectives.copy_from_first_rank(self._ranks.owner, params, self._ranks.group)
         except RuntimeError:
             self.param_groups.pop()
             raise
         for param in params:
             self._members[id(param)] = self._unplaced[id(param)] = Member(param, len(self._members), number)
-            on_gradient(param, self._take_gradient)
+        self._group_ids.append(list(map(id, self.param_groups[number]["params"])))
+        self._reducer.claim(params)
+        self._reducer.place = weakref.WeakMethod(self._place_all)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Forgets the accumulated gradients. `set_to_none` concerns only those that are still in `.grad`."""
-        self._reducer.clear()
+        self._drop_gradients()
         for param in [member.param for member in self._members.values() if member.param.grad is not None]:
             if set_to_none or not param.requires_grad:
                 param.grad = None
             elif param.grad is not None:
                 param.grad = param.grad.detach().zero_()
+
+    @outside_graphs
+    def refresh_masters(self) -> None:
+        """Brings the model's weights into their masters, after a change that torch does not record.
+
+        An in-place operation on `param.data` is one, and so is a collective such as `broadcast`.
+        """
+        for shard in self._shards:
+            shard.follow_weights(compares_all=True)
+
+    def _drop_gradients(self) -> None:
+        self._reducer.clear()
+        self._scaled_in = None
+
+    def _own(self, params: Iterable[Tensor]) -> list[Tensor]:
+        return list(filter(self._reducer.watches, params))
+
+    @outside_graphs
+    def _forget_gradients_of(self, params: list[Tensor]) -> None:
+        """For a module's `zero_grad`."""
+        forgotten = self._reducer.forgotten.union(map(id, params))
+        if all(id(param) in forgotten for param in self._params() if param.requires_grad):
+            self._drop_gradients()
+        else:
+            self._reducer.forget(params)
+
+    def _check_apart(self, params: list[Tensor], number: int) -> None:
+        if pair := state.overlapping([param for param in (*self._params(), *params) if param.requires_grad]):
+            raise RuntimeError(
+                f"{self._ranks.owner}: with group {number}, two parameters of shapes {tuple(pair[0].shape)} and"
+                f" {tuple(pair[1].shape)} share memory, so one update would be lost; tie them as one Parameter"
+            )
 
     def _check_param(self, param: Tensor, name: str, first: Tensor) -> None:
         device = self.device if self._members else first.device
@@ -133,10 +182,7 @@ class ShardedOptimizer(Optimizer):
     def _place_all(self) -> None:
         if self._unplaced:
             self._place(list(self._unplaced.values()), self._dtypes, self._bucket_bytes)
-
-    def _take_gradient(self, param: Tensor) -> None:
-        self._place_all()
-        self._reducer.take(param)
+        self._reducer.place = None
 
     @outside_graphs
     def _sync(self, may_borrow: bool = False, local_factor: Callable[[list[Tensor]], Scalar] | None = None) -> None:
@@ -160,22 +206,83 @@ class ShardedOptimizer(Optimizer):
         each = _buckets.norms(grads).to(dtype) if grads else torch.zeros(1, dtype=dtype, device=self.device)
         return self._ranks.sum_over_shards(each.square().sum()).sqrt()
 
-    def _begin_step(self, closure: Callable[[], Any] | None, keywords: dict[str, Any]) -> tuple[Any, Scaler | None]:
-        """Checks what can be checked, and returns the closure's value and the GradScaler in charge."""
+    def _begin_step(self, closure: Callable[[], Any] | None, keywords: dict[str, Any]) -> tuple[Any, Request]:
+        """Checks what can be checked, and returns the closure's value and what the caller asks beside a GradScaler."""
         name = self._ranks.owner
-        asking, self._asking_scaler = self._asking_scaler, None
-        given = Scaler.given(keywords.pop("grad_scaler", None), self)
+        scaler = Scaler.given(keywords.pop("grad_scaler", None), self) or Scaler.stepping(self)
         if keywords:
             raise TypeError(f"{name}.step() got an unexpected keyword argument {next(iter(keywords))!r}")
+        self._check_groups()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if scaler is not None:
+            self._unscale_for(scaler, may_borrow=True)
+            self._share_verdict(scaler)
+            return loss, Request()
+        found_inf = getattr(self, "found_inf", None)
+        if found_inf is not None:  # which is this rank's alone
+            found_inf = self._ranks.sum_over_all(_groups.on_device(found_inf, (), torch.float32, self.device).clone())
+        return loss, Request(getattr(self, "grad_scale", None), found_inf)
+
+    def _check_groups(self) -> None:
+        name = self._ranks.owner
+        if [list(map(id, group["params"])) for group in self.param_groups] != self._group_ids:
+            raise RuntimeError(
+                f"{name}: the parameters in param_groups have been replaced or moved, and its buckets cannot follow;"
+                " use add_param_group or requires_grad_(False), or build a new optimizer"
+            )
         for number, group in enumerate(self.param_groups):
             _groups.check_settings(f"{name}, group {number}", group, self.defaults, at_step=True)
-        with torch.enable_grad():
-            return None if closure is None else closure(), asking or given
+        if self._reducer.has_lost_parameters:
+            for newer in holders.of([param for param in self._params() if not self._reducer.watches(param)]):
+                raise RuntimeError(
+                    f"{name}: a newer {newer.owner} takes the gradients of its parameters; give each parameter to one"
+                    " sharded optimizer, or delete the newer one"
+                )
 
-    def _refuse_outside_unscaling(self, cure: str) -> NoReturn:
-        raise RuntimeError(
-            f"{self._ranks.owner}: GradScaler.unscale_ cannot reach gradients that are inside the optimizer; {cure}"
-        )
+    def _take_scale(self, scale: Tensor) -> None:
+        """Completes the reduction, and has the next step divide by `scale`."""
+        raise NotImplementedError
+
+    def _skip_if(self, found_inf: Tensor) -> Tensor:
+        """Has the next step skipped if `found_inf`. Returns whether it will be, for any reason."""
+        raise NotImplementedError
+
+    def _note_step(self) -> None:
+        """A step has been taken, or skipped."""
+        self._reducer.note_step()
+
+    def _unscale_for(self, scaler: Scaler, may_borrow: bool = False) -> None:
+        """Once in each of the scaler's iterations."""
+        name = self._ranks.owner
+        if self._scaled_in is scaler.iteration:
+            return
+        if self._scaled_in is not None:
+            raise RuntimeError(
+                f"{name}: it still holds gradients from before the scaler's last update(), which have been unscaled;"
+                " call optimizer.zero_grad() between steps"
+            )
+        if not scaler.is_ready and scaler.has_seen_gradients and self._reducer.is_holding:
+            raise RuntimeError(
+                f"{name}: this scaler's unscale_ cannot reach gradients that are inside the optimizer; leave it out, or"
+                " call DistributedFusedAdam.unscale_grads(grad_scaler=scaler) instead"
+            )
+        if self._ranks.size == 1:
+            self._sync(may_borrow)
+        self._take_scale(scaler.scale)
+        self._scaled_in = scaler.iteration
+
+    def _share_verdict(self, scaler: Scaler) -> None:
+        """The scaler may know of overflows in other parts of the model."""
+        known = scaler.found_inf if scaler.has_seen_gradients else 0.0
+        scaler.report(self._skip_if(_groups.on_device(known, (), torch.float32, self.device)))
+
+    def _unscale_through(self, scaler: Scaler, may_borrow: bool = False) -> None:
+        """The scaler's own `unscale_` runs too, since a subclass agrees there with the rest of the model."""
+        self._unscale_for(scaler, may_borrow)
+        if scaler.is_ready:
+            scaler.unscale()
+        self._share_verdict(scaler)
 
     def _prepared(self) -> Trained:
         trained = self._trained()

@@ -14,11 +14,13 @@ from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
+from apex._step import checkpoints, count
 from apex._step import groups as _groups
 from apex._step import state as _state
 from apex._step.groups import Params
+from apex._step.request import Request
 from apex._step.scaler import Scaler
-from apex.contrib.optimizers import _adam_checkpoints
+from apex.contrib.optimizers import _adam_checkpoints, _subclasses
 from apex.contrib.optimizers._buckets import Batch, Bucket, Dtypes, Piece
 from apex.contrib.optimizers._ranks import Ranks
 from apex.contrib.optimizers._shard import Shard, Storage
@@ -75,6 +77,7 @@ class DistributedFusedAdam(ShardedOptimizer):
         nccl_ub: bool = False,
         capturable: bool = False,
     ) -> None:
+        _subclasses.refuse_upstreams_insides(type(self), DistributedFusedAdam)
         refuse_amsgrad(_NAME, amsgrad)
         dtypes = Dtypes(dtype, grad_sync_dtype or dtype, param_sync_dtype or dtype).checked(_NAME)
         storage = Storage(store_params, store_param_remainders, with_scaled_states)
@@ -158,15 +161,16 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._member_of(param)
         self._place_all()
         gradients, slot = self._reducer.place_of(param)
-        return gradients.view(slot)
+        return gradients.lend(slot)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Forgets the accumulated gradients and their pending factor."""
         super().zero_grad(set_to_none or self.contiguous_grad_buffer)
-        self._reset_factor()
-        if self.contiguous_grad_buffer and not set_to_none:
+        if self.contiguous_grad_buffer and not (set_to_none or self._reducer.leaves_gradients):
+            self._place_all()
             for param in self._params():
-                if param.requires_grad and (view := self.grad_buffer_view(param)).dtype == param.dtype:
+                gradients, slot = self._reducer.place_of(param)
+                if param.requires_grad and (view := gradients.view(slot)).dtype == param.dtype:
                     param.grad = view
 
     @contextlib.contextmanager
@@ -224,26 +228,24 @@ class DistributedFusedAdam(ShardedOptimizer):
             raise ValueError(f"{_NAME}.unscale_grads() needs either inv_scale or grad_scaler; pass exactly one")
         if isinstance(inv_scale, Tensor) and inv_scale.numel() != 1:
             raise ValueError(f"{_NAME}: inv_scale has shape {tuple(inv_scale.shape)}; give one element")
+        if len(args) == 3 and self._scaled_in is not None:  # a scaler's own call, from the `unscale_` that we follow
+            return {self.device: self._skip_unless_finite(self._whole_norm())}
         if inv_scale is not None:
             return {self.device: self._unscale(inv_scale)}
         scaler = Scaler.given(grad_scaler, self)
         if scaler is None:
             return {self.device: torch.zeros((), device=self.device)}
-        if not scaler.is_ready:
+        if not scaler.is_ready or self._scaled_in is scaler.iteration:
             raise RuntimeError(
                 f"{_NAME}: the gradients have been unscaled since the scaler's last update(); do it once"
             )
-        if scaler.spans_model:
-            grad_scaler.unscale_(self)
-            return {self.device: self._skip_if(scaler.found_inf.to(self.device, copy=True))}
-        found_inf = self._unscale(scaler.scale.reciprocal())
-        scaler.report(found_inf)
-        return {self.device: found_inf}
+        self._unscale_through(scaler)
+        return {self.device: scaler.found_inf.to(self.device, copy=True)}
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Updates the weights on every rank, and returns the closure's value. It also takes `grad_scaler`."""
-        loss, scaler = self._begin_step(closure, kwargs)
-        self._step_shards(scaler)
+        loss, request = self._begin_step(closure, kwargs)
+        self._step_shards(request)
         return loss
 
     def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
@@ -257,6 +259,7 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a checkpoint of any number of ranks, without communication. The weights stay until the next step."""
+        checkpoints.check_keys(_NAME, state_dict, ())
         held: dict[str, Any] = {}
         before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import(saved, held))
         after = self.register_load_state_dict_post_hook(lambda _: self._install(**held), prepend=True)
@@ -265,12 +268,12 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     @property
     def _count(self) -> Any:
-        """An int, or a tensor on the device once a step can be skipped there."""
+        """It acts as an int, and lies on the device once a step can be skipped there."""
         return self.state["step"]  # type: ignore[index]
 
     @_count.setter
-    def _count(self, count: int | Tensor) -> None:
-        self.state["step"] = count  # type: ignore[index]
+    def _count(self, steps: int | Tensor) -> None:
+        self.state["step"] = steps  # type: ignore[index]
 
     @torch.no_grad()
     def _init(self, params: Tensors, given: Sequence[torch.dtype | None], bucket_bytes: float) -> None:
@@ -287,6 +290,10 @@ class DistributedFusedAdam(ShardedOptimizer):
             self._count = _groups.on_device(self._count, (1,), torch.int32, self.device)
             for group in self.param_groups:
                 group["lr"] = _groups.on_device(group["lr"], (), torch.float32, self.device)
+
+    def _drop_gradients(self) -> None:
+        super()._drop_gradients()
+        self._reset_factor()
 
     def _reset_factor(self) -> None:
         self._factor = 1.0
@@ -307,11 +314,12 @@ class DistributedFusedAdam(ShardedOptimizer):
         return norms["whole"]
 
     def _skip_unless_finite(self, norm: Tensor) -> Tensor:
-        return self._skip_if(norm.isfinite().logical_not_().float())
+        self._skip_if(found_inf := norm.isfinite().logical_not_().float())
+        return found_inf
 
     def _skip_if(self, found_inf: Tensor) -> Tensor:
-        self._skip = found_inf if self._skip is None else self._skip + found_inf
-        return found_inf
+        self._skip = found_inf.clone() if self._skip is None else self._skip.maximum(found_inf)
+        return self._skip
 
     def _unscale(self, inv_scale: Scalar) -> Tensor:
         self._sync()
@@ -320,35 +328,28 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._factor, self._is_unscaled = self._factor * inv_scale, True
         return self._skip_unless_finite(self._whole_norm())
 
-    def _follow(self, scaler: Scaler) -> None:
-        if scaler.spans_model and scaler.has_seen_gradients:
-            self._skip_if(scaler.found_inf.to(self.device, copy=True))
-        if scaler.is_ready or not self._is_unscaled:
-            # A bare `scaler.unscale_` has done nothing, which is harmless if nothing has relied on it.
-            if not scaler.is_ready and (scaler.has_seen_gradients or self._norms):
-                self._refuse_outside_unscaling("call optimizer.unscale_grads(grad_scaler=scaler) instead")
-            scaler.report(self._unscale(scaler.scale.reciprocal()))
+    def _take_scale(self, scale: Tensor) -> None:
+        self._unscale(scale.reciprocal())
 
     @outside_graphs
-    def _step_shards(self, scaler: Scaler | None) -> None:
+    def _step_shards(self, request: Request) -> None:
         if _state.is_capturing(next(self._params())):
             if not self.capturable:
                 raise RuntimeError(f"{_NAME}: a CUDA graph would replay one step count for ever; pass capturable=True")
         else:
             self._place_settings()
         self._sync(may_borrow=True)
-        if scaler is not None:
-            self._follow(scaler)
-        elif (scale := getattr(self, "grad_scale", None)) is not None and not self._is_unscaled:
-            self._unscale(1 / scale)
+        if request.scale is not None and not self._is_unscaled:
+            self._unscale(1 / request.scale)
+        if isinstance(request.skip, Tensor):
+            self._skip_if(request.skip)
         if self.contiguous_param_buffer:
             self.init_param_buffer()
         trained = self._prepared()
         skip: Scalar = 0.0 if self._skip is None else self._skip
-        if self._skip is not None or isinstance(self._count, Tensor):
-            self._count = _groups.on_device(self._count, (1,), torch.int32, self.device).add_(skip == 0)
-        else:
-            self._count += 1
+        counted = {"params": [next(self._params())], "step": self._count}
+        count.advance(counted, None if self._skip is None else self._skip == 0, self.capturable)
+        self._count = counted["step"]
 
         def apply(batch: Batch, operands: Operands) -> None:
             group = self.param_groups[batch.group]
@@ -357,11 +358,12 @@ class DistributedFusedAdam(ShardedOptimizer):
             update(operands, rule, Step(group["lr"], self._count, self._factor, skip))
 
         self._update(trained, apply, skip)
+        self._note_step()
 
     def _export(self, saved: dict[str, Any]) -> None:
         self._place_all()
         entries = _adam_checkpoints.gather(self._shards)
-        saved["format"], saved["state"] = _adam_checkpoints.FORMAT, {"step": int(self._count)}
+        saved["format"], saved["state"] = _adam_checkpoints.FORMAT, {"step": count.number_of(self._count)}
         for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
             saved["state"] |= {at: entries[id(p)] for at, p in zip(group["params"], live["params"], strict=True)}
             if isinstance(group["lr"], Tensor):
@@ -369,16 +371,17 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     def _import(self, saved: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
         """Takes the state out of what torch loads."""
-        held["entries"] = _adam_checkpoints.checked_entries(_NAME, saved, self.param_groups, self.defaults)
-        held["count"] = int(saved["state"]["step"])
+        held["entries"], held["steps"] = _adam_checkpoints.checked(
+            _NAME, saved, self.param_groups, self.defaults, bool(self.adam_w_mode)
+        )
         defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # torch's own
         groups = [defaults | group for group in saved["param_groups"]]
         return {"state": {}, "param_groups": [group | {"lr": float(group["lr"])} for group in groups]}
 
-    def _install(self, entries: _adam_checkpoints.Entries, count: int) -> None:
+    def _install(self, entries: _adam_checkpoints.Entries, steps: int) -> None:
         self._place_all()
         _adam_checkpoints.scatter(self._shards, entries)
-        self._count = count
+        self._count = steps
         self._place_settings()
 
 

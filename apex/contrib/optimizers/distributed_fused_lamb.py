@@ -1,6 +1,7 @@
 """LAMB with its state sharded across data-parallel ranks."""
 
 import hashlib
+import itertools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, rehearse, update
+from apex._step import checkpoints
 from apex._step import groups as _groups
 from apex._step.groups import Params
-from apex._step.scaler import Scaler
+from apex._step.request import Request
 from apex.contrib.optimizers import _buckets
 from apex.contrib.optimizers._buckets import Batch, Dtypes
 from apex.contrib.optimizers._ranks import Ranks
@@ -74,6 +76,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         self._claims_amp_scaling = step_supports_amp_scaling
         self._clips_each_rank = not clip_after_ar and ranks.size > 1
         self._scale: Tensor | None = None
+        #: What a GradScaler has said of the present gradients.
+        self._told = Request()
         self._rate: Tensor | None = None
         self._rate_on_show: Tensor | None = None
         self._norm: Tensor | None = None
@@ -127,26 +131,27 @@ class DistributedFusedLAMB(ShardedOptimizer):
         """Completes the reduction and takes `L2_grad_norm`. `step` does so too."""
         # Clipping each rank's gradient needs the loss scale, which a GradScaler tells only to `step`.
         if self._scale is not None or not (self._clips_each_rank and self._checked_limit()):
-            self._reduce(self._loss_scale(None))
+            self._reduce(self._loss_scale(Request(getattr(self, "grad_scale", None))))
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Updates the weights on every rank, and returns the closure's value. It also takes `grad_scaler`."""
-        loss, scaler = self._begin_step(closure, kwargs)
-        if scaler is not None and not scaler.is_ready and scaler.has_seen_gradients:
-            self._refuse_outside_unscaling("leave it out, since step() unscales and clips")
-        self._step_shards(scaler)
+        loss, request = self._begin_step(closure, kwargs)
+        self._step_shards(request)
         return loss
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """This rank's shards, without communication."""
         self._place_all()
+        for shard in self._shards:
+            shard.follow_weights()
         saved = {name: torch.cat([shard.read(key) for shard in self._shards]) for name, key in _SAVED_KEYS.items()}
         return {"step": self._step.clone(), **saved, "layout": self._layout()}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what the same rank of an equal job saved. The weights stay until the next step."""
+        checkpoints.check_keys(_NAME, state_dict, ())
         self._place_all()
         if state_dict.get("layout") != self._layout():
             raise ValueError(
@@ -155,11 +160,19 @@ class DistributedFusedLAMB(ShardedOptimizer):
                 " frozen as it was at its first backward pass"
             )
         sizes = [shard.bucket.shard_size for shard in self._shards]
-        for name, size in {"step": 1, **dict.fromkeys(_SAVED_KEYS, sum(sizes))}.items():
-            if not isinstance(value := state_dict.get(name), Tensor) or value.shape != (size,):
-                raise ValueError(f"{_NAME}: the checkpoint's {name} is not of shape ({size},); pass it as it was saved")
-        parts = zip(*(state_dict[name].split(sizes) for name in _SAVED_KEYS), strict=True)
+        steps = checkpoints.checked_count(_NAME, state_dict.get("step"))
+        for name in _SAVED_KEYS:
+            checkpoints.check_tensor(_NAME, name, state_dict.get(name), (sum(sizes),), reads_values=False)
+        parts = list(zip(*(state_dict[name].split(sizes) for name in _SAVED_KEYS), strict=True))
+        for shard, flats in zip(self._shards, parts, strict=True):
+            for piece, ((name, key), flat) in itertools.product(
+                shard.bucket.pieces, zip(_SAVED_KEYS.items(), flats, strict=True)
+            ):
+                value, weight = piece.within(flat.contiguous()), piece.slot.param if key == MASTER else None
+                where = f"{name} of parameter {piece.slot.number}"
+                checkpoints.check_tensor(_NAME, where, value, value.shape, checkpoints.MOMENTS.get(key), weight=weight)
         for shard, (master, *moments) in zip(self._shards, parts, strict=True):
+            shard.follow_weights()  # for a cast
             is_trained = bool(shard.bucket.select().slots)
             if is_trained or shard.tensors or any(moment.any() for moment in moments):
                 for key, moment in zip(MOMENTS, moments, strict=True):
@@ -167,7 +180,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
             # A master that goes into the parameters is gathered, which must not depend on this rank's moments.
             if is_trained or MASTER in shard.tensors:
                 shard.write(MASTER, master)
-        self._step.copy_(state_dict["step"])
+        self._step.fill_(steps)
 
     def _lazy_init_stage1(self) -> None:
         """Optional: everything is made when it is first needed."""
@@ -194,11 +207,26 @@ class DistributedFusedLAMB(ShardedOptimizer):
             raise ValueError(f"{_NAME}: max_grad_norm is {limit!r}; give a positive number, or 0 for no limit")
         return float(limit)
 
-    def _loss_scale(self, scaler: Scaler | None) -> Scalar:
-        scale = self._scale
-        if scale is None:
-            scale = getattr(self, "grad_scale", None) if scaler is None else scaler.scale
+    def _loss_scale(self, request: Request) -> Scalar:
+        scale = next((each for each in (self._scale, self._told.scale, request.scale) if each is not None), None)
         return 1.0 if scale is None else _groups.on_device(scale, (), torch.float32, self.device)
+
+    def _take_scale(self, scale: Tensor) -> None:
+        self._told = Request(scale)
+        self._skip_if(self._reduce(self._loss_scale(self._told)).isfinite().logical_not_().float())
+
+    def _skip_if(self, found_inf: Tensor) -> Tensor:
+        skip = found_inf.maximum(self._told.skip) if isinstance(self._told.skip, Tensor) else found_inf.clone()
+        self._told = self._told._replace(skip=skip)
+        return skip
+
+    def _drop_gradients(self) -> None:
+        super()._drop_gradients()
+        self._told = Request()
+
+    def _note_step(self) -> None:
+        super()._note_step()
+        self._drop_gradients()
 
     def _reduce(self, scale: Scalar, may_borrow: bool = False) -> Tensor:
         limit = self._checked_limit()
@@ -213,12 +241,12 @@ class DistributedFusedLAMB(ShardedOptimizer):
         return self._norm
 
     @outside_graphs
-    def _step_shards(self, scaler: Scaler | None) -> None:
-        limit, scale = self._checked_limit(), self._loss_scale(scaler)
+    def _step_shards(self, request: Request) -> None:
+        limit, scale = self._checked_limit(), self._loss_scale(request)
         norm = self._reduce(scale, may_borrow=True)
-        skip = norm.isfinite().logical_not_().float()
-        if scaler is not None:
-            scaler.report(skip)
+        skip = self._skip_if(norm.isfinite().logical_not_().float())
+        if isinstance(request.skip, Tensor):
+            skip = self._skip_if(request.skip)
         factor = 1 / scale
         if limit and not self._clips_each_rank:
             factor = factor * arithmetic.shrink_factor(norm / scale, limit)
@@ -233,7 +261,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
             update(operands, self._rule(batch.group), steps[batch.group], own)
 
         self._update(trained, apply, skip)
-        self._reducer.clear()
+        self._note_step()
 
     def _adapts(self, group: int) -> bool:
         return bool(self._use_nvlamb or self.param_groups[group]["weight_decay"])

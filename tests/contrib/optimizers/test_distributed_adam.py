@@ -218,6 +218,9 @@ def overflow_on_one_rank(device):
                 assert optimizer.unscale_grads(grad_scaler=scaler)[params[0].device] == overflows
             if use == "bare":
                 scaler.unscale_(optimizer)
+                assert overflows or optimizer.grad_norm().item() == pytest.approx(
+                    torch.nn.utils.get_total_norm(mean).item(), rel=0.01
+                )
             with warnings.catch_warnings():
                 warnings.simplefilter("error", FutureWarning)
                 scaler.step(Wrapper(optimizer) if use == "wrapped" else optimizer)
@@ -303,12 +306,6 @@ def refuse_bad_input():
     ]:
         with pytest.raises(kind, match=text):
             call()
-    scaler = torch.amp.GradScaler(rank_device())
-    scaler.scale(weight.sum()).backward()
-    scaler.unscale_(optimizer)
-    optimizer.clip_grad_norm(1.0)
-    with pytest.raises(RuntimeError, match="unscale_grads"):
-        scaler.step(optimizer)
     assert weight.tolist() == [1, 1, 1]
 
 
@@ -335,7 +332,7 @@ def step_without_waiting():
         params = make_params(device, [F32, BF16])
         grads, _ = draw_grads(params)
         optimizer, scaler = kind(params, **RULE), torch.amp.GradScaler("cuda", init_scale=8.0)
-        for guarded in (False, True):
+        for guarded in (False, False, True):
             with no_host_sync(device if guarded else torch.device("cpu")):
                 optimizer.zero_grad()
                 backward(params, grads, scaler.scale)

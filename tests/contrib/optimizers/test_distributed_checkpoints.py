@@ -81,6 +81,24 @@ def test_adam_saved_on_two_ranks_resumes_on_three_like_torch(processes):
     torch.testing.assert_close(processes.run(3, run_on, F32, {}, saved)[2][1], params, rtol=1e-5, atol=1e-5)
 
 
+def resume_from_torch():
+    params = awkward_params(rank_device())
+    peer = torch.optim.AdamW(params, **RULE)
+    steps_on(peer, params, 0)
+    optimizer = DistributedFusedAdam(copies := clones(params))
+    optimizer.load_state_dict(peer.state_dict())
+    steps_on(peer, params, 1)
+    steps_on(optimizer, copies, 1)
+    torch.testing.assert_close(copies, params, rtol=1e-5, atol=1e-5)
+    peer.state[params[0]]["step"] += 1
+    with pytest.raises(ValueError, match=r"taken \[4, 5\] steps"):
+        optimizer.load_state_dict(peer.state_dict())
+
+
+def test_adam_resumes_from_torchs_checkpoint(processes):
+    processes.run(2, resume_from_torch)
+
+
 def resume_with_every_storage(device):
     for dtypes, options, _ in STORAGE:
         params = make_params(device, dtypes)
@@ -112,8 +130,18 @@ def refuse_other_checkpoints():
         (saved | {"format": 3}, "format 3"),
         (saved | {"state": {0: state[0]}}, "step count"),
         (saved | {"param_groups": []}, "sizes"),
-        (saved | {"state": state | {"step": 9, 1: state[0]}}, r"parameter 1 has shape \(3,\)"),
-        (saved | {"state": state | {1: {}}}, "parameter 1 is missing"),
+        (saved | {"state": state | {"step": 9, 1: state[0]}}, r"parameter 1 of group 0 has shape \(3,\)"),
+        (saved | {"state": state | {1: {}}}, "parameter 1 of group 0 is missing"),
+        (saved | {"state": state | {"step": 2.5}}, "whole number"),
+        (saved | {"state": state | {7: state[0]}}, "parameter 7"),
+        (saved | {"state": state | {1: state[1] | {"exp_avg_sq": -torch.ones(4)}}}, "exp_avg_sq of parameter 1 .* -1"),
+        (saved | {"state": state | {1: state[1] | {"param": torch.full((4,), torch.nan)}}}, "holds nan"),
+        (saved | {"state": state | {1: state[1] | {"exp_avg": torch.ones(4).long()}}}, "int64"),
+        (saved | {"param_groups": [saved["param_groups"][0] | {"grad_averaging": True}]}, "another optimizer's"),
+        (torch.optim.SGD(params).state_dict(), "step count"),
+        (torch.optim.Adam(params, amsgrad=True).state_dict(), "amsgrad=True"),
+        (torch.optim.Adam(params, weight_decay=0.1).state_dict(), "adam_w_mode=False"),
+        ([saved], "is a list"),
     ]:
         with pytest.raises(ValueError, match=text):
             optimizer.load_state_dict(bad)
@@ -173,8 +201,16 @@ def refuse_lamb_shards(shards):
             optimizer.load_state_dict(bad)
     with pytest.raises(ValueError, match="layout"):
         DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16])[::-1]).load_state_dict(own)
-    with pytest.raises(ValueError, match="fp32_v"):
-        optimizer.load_state_dict(optimizer.state_dict() | {"fp32_v": torch.zeros(1)})
+    saved = optimizer.state_dict()
+    for change, text in [
+        ({"fp32_v": torch.zeros(1)}, "fp32_v has shape"),
+        ({"fp32_v": saved["fp32_v"] - 1}, "fp32_v of parameter .* holds -1"),
+        ({"fp32_p": saved["fp32_p"] + 1, "fp32_m": saved["fp32_m"] / 0}, "fp32_m of parameter .* holds nan"),
+        ({"step": torch.tensor([-1])}, "whole number"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            optimizer.load_state_dict(saved | change)
+    assert_equal(optimizer.state_dict() | {"layout": 0}, saved | {"layout": 0})
 
 
 def test_lamb_resumes_on_the_same_layout_and_no_other(processes, device):

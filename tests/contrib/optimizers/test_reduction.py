@@ -185,13 +185,15 @@ def replace_the_optimizer():
     weight = torch.zeros(2, requires_grad=True)
     old, new = (DistributedFusedAdam([weight], betas=(0.0, 0.0)) for _ in range(2))
     weight.sum().backward()
-    assert (mean_gradient(old), mean_gradient(new)) == ([0, 0], [1, 1])
+    with pytest.raises(RuntimeError, match="a newer DistributedFusedAdam"):
+        old.step()
+    assert mean_gradient(new) == [1, 1]
     alive = weakref.ref(new)
     del new
     gc.collect()
     weight.sum().backward()
     assert alive() is None
-    assert weight.grad.tolist() == [1, 1]
+    assert weight.grad.tolist() == mean_gradient(old) == [1, 1]
 
 
 def test_the_newest_optimizer_gets_the_gradients_while_it_lives(processes):

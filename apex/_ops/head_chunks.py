@@ -45,7 +45,7 @@ def sweep(
     grad_bias = None if totals[2] is None else hidden.new_zeros(width, dtype=totals[2])
     hidden, weight = hidden.to(dtype), _padded(weight, width, dtype)
     bias = None if bias is None else _padded(bias, width, dtype)
-    step = chunk_size or _even_share(rows, most_rows(classes, features))
+    step = chunk_size or _even_share(rows, most_rows(classes, 0 if grad_weight is None else features))
     buffer = hidden.new_empty(min(step, rows), width)
 
     for start in range(0, rows, step):

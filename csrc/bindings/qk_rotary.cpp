@@ -11,7 +11,8 @@ using Optional = std::optional<Tensor>;
 // Checks 4-D operands against the queries, and fills in the problem.
 class Reader {
  public:
-  Reader(const char* op, const Tensor& q, int64_t heads_at) : operands(op, q), type_(q.scalar_type()), heads_at_(heads_at) {
+  Reader(const char* op, const Tensor& q, int64_t heads_at)
+      : operands(op, q), type_(q.scalar_type()), heads_at_(heads_at) {
     operands.require(q.dim() == 4 && (heads_at == 1 || heads_at == 2), "4-D queries, with heads in dimension 1 or 2");
     operands.require(q.size(3) <= rotary::kMaxChannels, "heads of at most 2048 channels");
     problem.dtype = dtype_of(q);

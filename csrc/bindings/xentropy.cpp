@@ -47,8 +47,7 @@ void cross_entropy_backward(Tensor logits, Tensor labels, double smoothing, std:
       with_statistics(problem_of(operands, logits, labels, smoothing, padding_label), operands, maxima, log_sums);
   const float* grads = operands.floats(grad_losses, "grad_losses", problem.rows);
   void* output = operands.contiguous(grad_logits, "grad_logits", logits.numel(), logits.scalar_type());
-  launch_on(operands.device(),
-            [&](Stream stream) { return xentropy::backward(problem, grads, output, stream); });
+  launch_on(operands.device(), [&](Stream stream) { return xentropy::backward(problem, grads, output, stream); });
 }
 
 void head_cross_entropy(Tensor products, Tensor labels, double smoothing, int64_t ignore_index, double logit_scale,

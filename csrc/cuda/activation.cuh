@@ -28,7 +28,8 @@ __device__ __forceinline__ Activated gelu_erf(float x) {
     below = 0.5f + 0.5f * erff(0.7071067811865476f * x);
   } else {
     const float t = reciprocal_for<T>(fmaf(0.2316419f, fabsf(x), 1.0f));
-    const float ratio = t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float ratio =
+        t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
     const float tail = density * ratio;
     below = x < 0.0f ? tail : 1.0f - tail;
   }

@@ -3,7 +3,8 @@
 //   y = act(g)·u;   dg = dy·u·act′(g);   du = dy·act(g)
 //
 // Backward can write y again, so that the layer after it need not keep y. All tensors are of one dtype. y and dy are
-// contiguous. g and u are contiguous too, or the two halves of each row of one tensor; dg and du are laid out like them.
+// contiguous. g and u are contiguous too, or the two halves of each row of one tensor; dg and du are laid out like
+// them.
 #pragma once
 
 #include "core/activation.h"

@@ -26,7 +26,10 @@ template <class T, Mode kMode, bool kPacked>
 struct Form {
   static constexpr int kHeads = sizeof(T) == 2 && kPacked ? 4 : 2;  // in flight
   // The most blocks on a multiprocessor that leave enough registers.
-  static constexpr int kResident = kMode == Mode::kNormBackward ? 1 + kPacked : !kPacked ? 2 : kMode == Mode::kRotate ? 4 : 3;
+  static constexpr int kResident = kMode == Mode::kNormBackward ? 1 + kPacked
+                                   : !kPacked                   ? 2
+                                   : kMode == Mode::kRotate     ? 4
+                                                                : 3;
 };
 
 // One thread's channels.
@@ -150,8 +153,8 @@ __device__ __forceinline__ float dot(const Values& a, const Values& b) {
 }
 
 // Turns the gradient of the norm's output into that of its input x, and adds to the weight's.
-__device__ __forceinline__ void undo_norm(float eps, float per_channel, const Values& x,
-                                          const Values& gains, Values& grads, Values& weight_sums) {
+__device__ __forceinline__ void undo_norm(float eps, float per_channel, const Values& x, const Values& gains,
+                                          Values& grads, Values& weight_sums) {
   Values weighted;
   APEX_UNROLL
   for (int i = 0; i < kSize; ++i) weighted[i] = grads[i] * gains[i];
@@ -263,7 +266,8 @@ Status launch(const QkProblem& problem, Stream stream) {
   while (problem.normed && lanes & (lanes - 1)) ++lanes;  // reductions take a power of two
   const dim3 threads(lanes, kThreads / lanes);
 
-  const int64_t items = problem.batch * problem.positions * ceil_div(std::max(queries.heads, keys.heads), Chosen::kHeads);
+  const int64_t items =
+      problem.batch * problem.positions * ceil_div(std::max(queries.heads, keys.heads), Chosen::kHeads);
   if (items > INT32_MAX / 2) return {"the rotary embedding has too many tokens for one launch; split the batch"};
   int64_t blocks = std::max<int64_t>(ceil_div(items, threads.y), 1);
   if (problem.partials) {

@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const float maximum = running.maximum, log_sum = logf(sums.x);
   const float total = head.z_loss == 0.0f ? 0.0f : maximum + log_sum;
   if (threadIdx.x == 0) {
-    losses[row] = log_sum + loss_above_log_sum(problem, maximum - logit(target).x, sums.y) + head.z_loss * total * total;
+    losses[row] =
+        log_sum + loss_above_log_sum(problem, maximum - logit(target).x, sums.y) + head.z_loss * total * total;
   }
   if (!head.grad_losses) return;
 

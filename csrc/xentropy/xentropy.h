@@ -28,7 +28,8 @@ Status forward(const Problem& problem, float* losses, Stream stream);
 // `grad_logits` is contiguous.
 Status backward(const Problem& problem, const float* grad_losses, void* grad_logits, Stream stream);
 
-// A head's products u stand for the logits x = scale·u, or x = cap·tanh(scale·u/cap), and add z_loss·(m + l)² to the loss.
+// A head's products u stand for the logits x = scale·u, or x = cap·tanh(scale·u/cap), and add z_loss·(m + l)² to the
+// loss.
 struct Head {
   float scale;
   float cap;  // 0 for none

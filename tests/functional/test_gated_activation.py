@@ -78,6 +78,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 class TestApart(OpContract):
+    node = "Gated"
     test_keeps_at_most_one_activation = None  # it keeps both of its inputs
 
     def module(self, device, dtype=torch.float32):
@@ -88,6 +89,8 @@ class TestApart(OpContract):
 
 
 class TestMerged(OpContract):
+    node = "Gated"
+
     def module(self, device, dtype=torch.float32):
         return Call(lambda x: gated_activation(x, activation="gelu"))
 

@@ -172,6 +172,7 @@ class Heads(torch.nn.Module):
 
 
 class TestWithNorm(OpContract):
+    node = "QkRotary"
     has_norm = True
 
     def module(self, device, dtype=torch.float32):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from apex._fuse import classes, loss, transformers
+from apex._fuse import classes, heads, loss, transformers
 from apex._fuse.plan import Plan, Verdict
 from apex._graphs import model as graphed
 
@@ -30,13 +30,12 @@ def fuse(model: Model, *, keep_logits: bool = False, eval_logits: bool = True, g
         raise ValueError("apex.fuse: keep_logits=True and eval_logits=False contradict each other; give one of them")
     graphed.disable(model)
     for _, module, verdict, head in list(_survey(model)):
-        is_model = verdict.form == loss.NAME or transformers.is_model(module)
         if verdict.form and not classes.is_swapped(module):
             classes.swap(module)
         if verdict.form == loss.NAME:
             vars(module)[loss.SKIPS] = "never" if keep_logits else "in training" if eval_logits else "always"
             vars(module).update({loss.HEAD: head} if head else {})
-        elif is_model and verdict.obstacle and not keep_logits:
+        elif verdict.obstacle and verdict.is_of_loss and not keep_logits:
             loss.warn_once(module, verdict.obstacle)
     if graphs:
         graphed.enable(model)
@@ -68,7 +67,7 @@ def fusion_report(model: nn.Module) -> Report:
     """
     _check(model)
     report = Report({}, {})
-    for name, module, (form, obstacle), _ in _survey(model):
+    for name, module, (form, obstacle, _), _ in _survey(model):
         if form and not classes.is_swapped(module):
             obstacle = "apex.fuse has not been asked to swap it"
         elif form == loss.NAME:
@@ -88,15 +87,17 @@ def _check(model: nn.Module) -> None:
 def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | None]]:
     """Each module's name, itself, its verdict, and for a hand-written language model the path of its head."""
     plan, modules = Plan(), dict(model.named_modules())
-    is_hand_written = not any(map(transformers.is_model, modules.values()))
-    heads = loss.find_heads(model) if is_hand_written else {}
+    head = heads.find(model)
+    owners = heads.owners(model, head) if head else {}
     for name, module in modules.items():
-        if name in heads or loss.HEAD in vars(module) or (transformers.is_model(module) and loss.head_of(module)):
-            verdict = Verdict(loss.NAME)
+        if name in owners or loss.HEAD in vars(module) or (transformers.is_model(module) and loss.head_of(module)):
+            verdict = Verdict(loss.NAME, is_of_loss=True)
         elif transformers.is_model(module):
-            verdict = Verdict(obstacle=loss.NO_HEAD if transformers.predicts_tokens(module) else None)
+            verdict = Verdict(None, loss.NO_HEAD if transformers.predicts_tokens(module) else None, True)
+        elif head and not owners and module is model:
+            verdict = Verdict(None, loss.NO_LOSS, True)
         else:
             verdict = plan.verdict(module)
         if verdict.form and not classes.is_swapped(module) and (reason := classes.why_not_swappable(module)):
-            verdict = Verdict(obstacle=reason)
-        yield name, module, verdict, heads.get(name)
+            verdict = verdict._replace(form=None, obstacle=reason)
+        yield name, module, verdict, owners.get(name)

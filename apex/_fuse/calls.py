@@ -121,7 +121,8 @@ def run_module(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: 
 
 def _may_follow(function: Any) -> bool:
     """torch's own functions are whole operators, and the standard library's may look at their callers."""
-    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    package = home.partition(".")[0]
     if package == "torch":
-        return function.__name__ == "forward"
+        return home.startswith("torch.nn.modules.") and home != nn.Module.__module__
     return package != "apex" and package not in sys.stdlib_module_names

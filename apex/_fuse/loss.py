@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import threading
 import warnings
 import weakref
@@ -27,36 +26,11 @@ _LINEAR = guards.stock_forward(nn.Linear)
 _SHARDERS = ("torch.distributed.", "deepspeed.")
 _OWN_LOSS = "compute it with apex.losses.linear_cross_entropy, or pass keep_logits=True"
 NO_HEAD = f"it has no output layer that get_output_embeddings names; {_OWN_LOSS}"
+NO_LOSS = "its forward computes no loss; call F.cross_entropy there, or pass keep_logits=True"
 
 #: By model: what `obstacle` said at its last step, and why that step's loss was not fused, or None.
 _last_steps: weakref.WeakKeyDictionary[nn.Module, tuple[str | None, str | None]] = weakref.WeakKeyDictionary()
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def find_heads(model: nn.Module) -> dict[str, str]:
-    """In a hand-written model, a head is a linear layer outside the blocks with an output for each row of an embedding.
-
-    Returns its path from each module above it that may compute the loss, by that module's name.
-    """
-    modules = dict(model.named_modules())
-    embeddings = [module for module in modules.values() if isinstance(module, nn.Embedding)]
-    sizes = {(embedding.num_embeddings, embedding.embedding_dim) for embedding in embeddings}
-    paths = [
-        name.split(".")
-        for name, layer in modules.items()
-        if isinstance(layer, nn.Linear) and (layer.out_features, layer.in_features) in sizes
-    ]
-    path = next((path for path in reversed(paths) if not any(part.isdigit() for part in path[:-1])), [])
-    above = {".".join(path[:depth]): ".".join(path[depth:]) for depth in range(len(path))}
-    return {name: rest for name, rest in above.items() if _mentions_loss(modules[name])}
-
-
-def _mentions_loss(module: nn.Module) -> bool:
-    """Whether it could compute one: a forward that takes no targets cannot."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    return len(parameters) > 1 or any(
-        "entropy" in name for name in inspect.unwrap(type(module).forward).__code__.co_names
-    )
 
 
 def head_of(model: nn.Module) -> Any:
@@ -107,14 +81,14 @@ def forward(original: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, 
         raise ValueError("apex.fuse: skip_logits=True leaves only the loss, which needs labels; pass them too")
     if not (_skips_by_default(model, is_theirs, args, kwargs) if skip_logits is None else skip_logits):
         return original.forward(model, *args, **kwargs)
-    head = head_of(model)
-    if torch.compiler.is_compiling():
+    head, is_read = head_of(model), not skip_logits and transformers.why_logits_are_read()
+    if torch.compiler.is_compiling() and not is_read:
         return compiled.forward(original, model, head, args, kwargs)
-    if _torch.is_transforming():
+    if torch.compiler.is_compiling() or _torch.is_transforming():
         return original.forward(model, *args, **kwargs)
 
     expected, outcome = obstacle(model), deferred.Outcome()
-    layers = [] if transformers.why_logits_are_read() and not skip_logits else _layers_of(head)
+    layers = [] if is_read else _layers_of(head)
     if any(isinstance(vars(layer).get(_slot_of(layer)), _Deferring) for layer in layers):
         return original.forward(model, *args, **kwargs)  # a model around this one has seen to it
     with _deferring(head, layers, outcome, may_outlive=not is_theirs):
@@ -125,8 +99,7 @@ def forward(original: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, 
     if reason is None:
         # Other models than transformers' keep their logits, which are computed if they are ever used.
         return _without_logits(output) if is_theirs or skip_logits else output
-    if is_theirs or outcome.read_by or skip_logits:
-        warn_once(model, reason)
+    warn_once(model, reason)
     outcome.compute_all("the caller")
     return _replace(output, deferred.Logits.compute)
 
@@ -145,9 +118,7 @@ def _explain(outcome: deferred.Outcome, expected: str | None) -> str | None:
         return expected
     if outcome.read_by is not None:
         return f"its logits go to {outcome.read_by}, which the fused loss does not cover; {_OWN_LOSS}"
-    if not outcome.members:
-        return f"its head was not called on plain tensors; {_OWN_LOSS}"
-    return "its forward returns the logits without a loss; compute the loss there, with F.cross_entropy"
+    return NO_LOSS if outcome.members else f"its head was not called on plain tensors; {_OWN_LOSS}"
 
 
 class _Deferring:

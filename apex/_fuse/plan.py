@@ -1,6 +1,5 @@
 """Chooses the modules that are worth swapping, and names what each will fuse."""
 
-import copy
 import dis
 import functools
 import inspect
@@ -26,6 +25,7 @@ class Verdict(NamedTuple):
 
     form: str | None = None
     obstacle: str | None = None
+    is_of_loss: bool = False
 
 
 class _Input(NamedTuple):
@@ -169,8 +169,12 @@ def _of_mlp(module: nn.Module) -> Verdict:
 
 
 def _dry_run(module: nn.Module, width: int, is_training: bool) -> Verdict:
-    tape, stand_in, forward = _DryRun(), copy.copy(module), rewritten(inspect.unwrap(_forward_of(module)))
-    stand_in.training = is_training
+    tape, stand_in, forward = (
+        _DryRun(),
+        object.__new__(guards.original_of(type(module))),
+        rewritten(inspect.unwrap(_forward_of(module))),
+    )
+    vars(stand_in).update(vars(module), training=is_training)
     x = tape.pending(tape.constant(...), (*match.FREE_SIZES[:2], width), _dtype_of(module))
     try:
         with match.in_fp32(tape.device):

@@ -111,6 +111,7 @@ def asks_for_loss_alone(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     )
 
 
+@_torch.constant_result
 def why_logits_are_read() -> str | None:
     """Why the trainer that may be calling needs the logits of a training step."""
     if "trl.trainer.sft_trainer" not in sys.modules:

@@ -130,12 +130,14 @@ _COLUMNS = {
 }
 
 
+def row(name, report):
+    cells = ("yes" if forms & set(report.swapped.values()) else "" for forms in _COLUMNS.values())
+    return f"| {' | '.join((name, *cells))} |"
+
+
 def page(reports):
-    rows = [
-        [name, *("yes" if forms & set(report.swapped.values()) else "" for forms in _COLUMNS.values())]
-        for name, report in reports.items()
-    ]
-    table = [["Model type", *_COLUMNS], ["---"] * (1 + len(_COLUMNS)), *rows]
+    table = [f"| Model type | {' | '.join(_COLUMNS)} |", "|---" * (1 + len(_COLUMNS)) + "|"]
+    table += [row(*item) for item in reports.items()]
     fused = sum("" in report.swapped for report in reports.values())
     return (
         "# Families that apex.fuse serves\n\n"
@@ -143,8 +145,7 @@ def page(reports):
         f"train at a tiny size, and {fused} of those get a fused loss. Each gives the unfused model's loss and "
         "gradients. An empty cell means that the family has no such module, or that it keeps its own code. "
         "[`apex.fuse`](../guide/fuse.md) knows no family by name, so one that is missing here may be served too.\n\n"
-        "`python -m tests.fuse.families PAGE` writes this page.\n\n"
-        + "".join(f"| {' | '.join(row)} |\n" for row in table)
+        "`python -m tests.fuse.families PAGE` writes this page.\n\n" + "".join(f"{line}\n" for line in table)
     )
 
 

@@ -247,6 +247,23 @@ def test_a_norm_that_the_layers_read_narrow_is_still_wide_for_others(device):
         assert_close(fused(x), plain(x))
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torchs_own_encoder(device, norm_first):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 40, activation="gelu", batch_first=True, norm_first=norm_first)
+    fused, plain = pair(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), device)
+    assert_same_step(fused, plain, activations(device))
+    assert kernels_of(fused, activations(device)).count("bias_activation_forward") == 2
+
+
+def test_a_parametrised_norm_and_a_report_after_it(device):
+    models = pair(own.PreNorm(own.Apart, 0.0), device)
+    for model in models:
+        for module in (model.a, model.feed.w1):
+            nn.utils.parametrize.register_parametrization(module, "weight", nn.Tanh())
+    assert_same_step(*models, activations(device))
+    assert apex.fusion_report(models[0]).swapped[""] == "block"
+
+
 SOURCE = """
 import torch
 

@@ -24,10 +24,11 @@ def test_every_causal_type(device):
     assert len(fused) >= 0.75 * len(results) >= 84
     for name in NAMED.split():
         assert {"linear cross-entropy", "block", "rotary embedding"} <= set(results[name][0].swapped.values()), name
-    if PAGE.exists() and device.type == "cpu":
-        assert PAGE.read_text(encoding="utf-8") == families.page(
-            {name: report for name, (report, _) in results.items()}
-        )
+    if PAGE.exists():  # which families train at all depends on the libraries and the device
+        listed = {row.split()[1]: row for row in PAGE.read_text(encoding="utf-8").splitlines() if row.startswith("|")}
+        rows = {name: families.row(name, report) for name, (report, _) in results.items() if name in listed}
+        assert len(rows) > 100
+        assert rows.items() <= listed.items()
 
 
 def with_image(model, device):

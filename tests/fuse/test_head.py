@@ -173,6 +173,28 @@ def test_fsdp2(processes, device, units):
     assert processes.run(2, step_under_fsdp2, device.type, units, backend=backend) == ["linear cross-entropy"] * 2
 
 
+def test_a_model_that_leaves_the_loss_to_its_caller_is_told_so():
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY))
+    with pytest.warns(UserWarning, match="computes no loss"):
+        assert "computes no loss" in apex.fusion_report(apex.fuse(model)).left[""]
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Head(lambda m, z, y: z)
+
+    def forward(self, tokens, targets):
+        return None, loss(self.inner(tokens, targets)[0], targets)
+
+
+@pytest.mark.filterwarnings("error:apex.fuse")
+def test_the_loss_may_be_computed_by_a_module_around_the_model(device):
+    fused, plain = pair(Classifier(), device)
+    assert_same_step(fused, plain, *batch(device))
+    assert "linear_cross_entropy" in kernels_of(fused, *batch(device))
+
+
 def test_no_op_of_ours_runs_with_keep_logits(device):
     model = pair(Head(FUSED["plain"]), device, keep_logits=True)[0]
     assert kernels_of(model, *batch(device)) == []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch
-from apex._ops import backend, head_rows, ignored_rows
+from apex._ops import backend, head_rows
 from apex._ops import linear_cross_entropy as _op
 
 __all__ = ["linear_cross_entropy"]
@@ -52,8 +52,7 @@ def linear_cross_entropy(
     hidden = input.flatten(0, -2) if input.dim() > 1 else input[None]
     cap = None if softcap is None else float(softcap)
     rows = head_rows.Spec(float(label_smoothing), ignore_index, float(logit_scale), cap, float(z_loss))
-    kept = ignored_rows.rows_to_keep(labels, ignore_index, weight)
-    spec = _op.Spec(rows, dtype, chunk_size, kept, reduction != "none", _op.wanted_gradients(hidden, weight, bias))
+    spec = _op.Spec(rows, dtype, chunk_size, reduction != "none", _op.wanted_gradients(hidden, weight, bias))
     if reduction != "mean":
         loss = _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None)
         return loss.view(target.shape) if reduction == "none" else loss

@@ -38,8 +38,6 @@ class Count:
 
 
 def _may_read(labels: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not backend.takes_function(labels, labels[:0]):  # a mode may make fakes
-        return False
     return labels.is_cpu or (labels.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 

@@ -23,7 +23,6 @@ class Spec(NamedTuple):
     rows: head_rows.Spec
     dtype: torch.dtype  # of the GEMMs' operands and the logits
     chunk_size: int | None
-    kept: int | None  # `ignored_rows.rows_to_keep`
     summed: bool  # the result is the sum, over any divisor, and not each row's loss
     wanted: tuple[bool, ...]  # `wanted_gradients`, since forward computes those of a sum
 
@@ -113,7 +112,7 @@ def _run(spec: Spec, inputs: Sequence[Any], grad_losses: Tensor | None) -> Seque
         most = chunk_size or head_chunks.most_rows(*weight.shape) + weight.shape[1]
         if hidden.shape[0] <= most:
             chunk_size, total_dtype = most, weight.dtype
-    return _sweep_operator(*inputs, grad_losses, wanted, spec.dtype, total_dtype, chunk_size, spec.kept, *spec.rows)
+    return _sweep_operator(*inputs, grad_losses, wanted, spec.dtype, total_dtype, chunk_size, *spec.rows)
 
 
 def _fake_sweep(
@@ -130,11 +129,11 @@ def _fake_sweep(
 @torch.no_grad()
 def _sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, grad_losses: Tensor | None, wanted: list[bool],
-    dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, kept: int | None, *options: Any,
+    dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     spec, wide, rows, places = head_rows.Spec(*options), _wide(dtype), hidden.shape[0], None
     has_many_grads = grad_losses is not None and grad_losses.dim() > 0
-    if kept is not None:
+    if (kept := ignored_rows.rows_to_keep(labels, spec.ignore_index, weight)) is not None:
         places = ignored_rows.counted_first(labels, spec.ignore_index, kept)
         hidden, labels = hidden.index_select(0, places), labels[places]
         grad_losses = grad_losses[places] if has_many_grads else grad_losses  # type: ignore[index]
@@ -155,10 +154,10 @@ def _sweep(
     return in_place(each), *(hidden.new_empty(0) if grad is None else grad for grad in grads)
 
 
-# One operator, so that torch.compile neither unrolls the loop over chunks nor copies what it updates in place.
+# One operator, so that no tracer unrolls the loop over chunks, copies what it updates in place, or fixes the rows kept.
 _sweep_operator = op.opaque(
     "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? grad_losses,"
-    f" bool[] wanted, ScalarType dtype, ScalarType total_dtype, int? chunk_size, int? kept, {head_rows.OPTIONS})"
+    f" bool[] wanted, ScalarType dtype, ScalarType total_dtype, int? chunk_size, {head_rows.OPTIONS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _sweep,
     _fake_sweep,

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from apex._ops import head_chunks, head_rows, ignored_rows
@@ -214,6 +215,12 @@ def test_ignored_rows_cost_no_gemm(device, gemms, reduction, counted):
     assert_close(ours[0], exact[0].float(), equal_nan=True)
     assert_close(ours[1:], [grad.nan_to_num().float() for grad in exact[1:]])
     assert counted <= sum(rows for rows, _, _ in gemms[::2]) < counted + 128
+
+
+def test_a_traced_graph_serves_any_number_of_ignored_rows(device, gemms):
+    x, weight, target, _ = masked(device, 10)
+    traced = make_fx(lambda target: linear_cross_entropy(x, weight, target))(target)
+    assert_close(traced(target.clamp_(min=0)), unfused(x, weight, target))
 
 
 def test_a_frozen_weight_costs_no_gemm(device, gemms):

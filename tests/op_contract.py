@@ -78,8 +78,8 @@ class OpContract:
 
     def test_runs_as_its_node(self, kernel_device):
         module, (x, *rest) = self.module(kernel_device, torch.float16), self.inputs(kernel_device, torch.float16)
-        names = node_names(module(x.requires_grad_(), *rest).grad_fn)
-        assert {f"{self.node}Backward"} <= names or self.node is None
+        output = module(x.requires_grad_(), *rest)
+        assert f"{self.node}Backward" in node_names(output.grad_fn)
 
     def test_meta(self):
         on_meta, on_cpu = (run(self.module(device), *self.inputs(device)) for device in ("meta", "cpu"))

@@ -45,7 +45,15 @@ def test_checks_pass_and_draw_no_random_number():
 
 PACKAGE = Path(apex.__file__).parent
 # A named tuple's methods, what programs written for upstream set on their optimizers, and names of transformers'.
-NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_custom_amp_unscale_grads", "_attn_implementation"}
+NOT_TORCHS = {
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_make",
+    "_custom_amp_unscale_grads",
+    "_attn_implementation",
+    "_getframe",
+}
 
 
 def is_private(name):

@@ -15,6 +15,10 @@ _DTYPE = "a tensor is not float32, float16 or bfloat16"
 _TRANSFORM = "tracing, export, torch.func and forward-mode AD need torch's own operators"
 
 
+#: The device type whose autocast narrows the results of norms and softmax.
+GPU = "cuda"
+
+
 def is_on_gpu(x: Tensor) -> bool:
     """Ops ask this in place of ``x.is_cuda``, so that tests can send CPU tensors down the same branches."""
     return x.is_cuda

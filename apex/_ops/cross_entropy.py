@@ -131,5 +131,9 @@ def _with_adjacent_classes(logits: Tensor) -> Tensor:
 
 
 CROSS_ENTROPY = op.Op(
-    "CrossEntropy", portable=portable, forward=forward, backward=backward, portable_backward=_portable_backward
+    "SoftmaxCrossEntropyLoss",
+    portable=portable,
+    forward=forward,
+    backward=backward,
+    portable_backward=_portable_backward,
 )

@@ -43,7 +43,9 @@ def result_dtype(input_dtype: torch.dtype, weight: Tensor | None, mixed: bool) -
 
 def _under_autocast(dtype: torch.dtype, x: Tensor) -> torch.dtype:
     """Only a GPU's autocast narrows a norm's result."""
-    return (backend.autocast_dtype(x, dtype) or dtype) if backend.is_on_gpu(x) else dtype
+    if not torch.is_autocast_enabled(backend.GPU) or not backend.is_on_gpu(x):
+        return dtype
+    return backend.autocast_dtype(x, dtype) or dtype
 
 
 def portable(
@@ -86,16 +88,15 @@ class _Graft(torch.autograd.Function):
         return None, grad
 
 
-def _spec(
-    x: Tensor, shape: Shape, eps: float, centered: bool, memory_efficient: bool, dtype: torch.dtype, kernel: bool
-) -> Spec:
-    if not memory_efficient:
-        return Spec(shape, eps, centered, x.dtype, dtype, kernel)
+_graft_quickly = _torch.quick_apply(_Graft)
+
+
+def _from_output(spec: Spec, x: Tensor) -> Spec:
     place_of_x = None
     if not torch.compiler.is_compiling():
         with torch.enable_grad():  # double backward needs x's place in the graph, but none of its memory
-            place_of_x = _Graft.apply(x.new_empty(()).expand(x.shape), x)
-    return Spec(shape, eps, centered, x.dtype, dtype, kernel, None, True, place_of_x)
+            place_of_x = _graft_quickly(x.new_empty(()).expand(x.shape), x)
+    return Spec(*spec[:6], None, True, place_of_x)
 
 
 def normalize(
@@ -113,9 +114,10 @@ def normalize(
     kernel = backend.why_not_kernels(x, weight, bias) is None
     if not kernel and backend.why_not_function(x, weight, bias):
         return portable(x, weight, bias, list(shape), eps, centered).to(dtype)
+    spec = Spec(shape, eps, centered, x.dtype, dtype, kernel)
     if not torch.is_grad_enabled():
-        return norm_rows.forward(Spec(shape, eps, centered, x.dtype, dtype, kernel), x, None, weight, bias)[0]
-    return NORM.apply(_spec(x, shape, eps, centered, memory_efficient, dtype, kernel), x, weight, bias)
+        return norm_rows.forward(spec, x, None, weight, bias)[0]
+    return NORM.apply(_from_output(spec, x) if memory_efficient else spec, x, weight, bias)
 
 
 def record(
@@ -130,19 +132,14 @@ def record(
     dtype: torch.dtype,
 ) -> Tensor:
     """The forward of the public Functions, whose first arguments are x, then any weight and bias."""
-    kernel = backend.why_not_kernels(x, weight, bias) is None
-    return NORM.record(ctx, _spec(x, shape, eps, centered, memory_efficient, dtype, kernel), x, weight, bias)
+    spec = Spec(shape, eps, centered, x.dtype, dtype, backend.why_not_kernels(x, weight, bias) is None)
+    return NORM.record(ctx, _from_output(spec, x) if memory_efficient else spec, x, weight, bias)
 
 
 def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """The backward of the same Functions: a gradient for each argument that `apply` was given."""
     wanted = ctx.needs_input_grad
     return (*NORM.gradients(ctx, wanted, dy), *[None] * len(wanted))[: len(wanted)]
-
-
-def _why_not(spec: Spec, *tensors: Tensor | None) -> str | None:
-    """The passes run without kernels too, since they keep less than autograd would of the portable form."""
-    return backend.why_not_function(*tensors)
 
 
 def _portable_norm(spec: Spec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -179,7 +176,7 @@ NORM = op.Op(
     forward=_forward,
     backward=_backward,
     portable_backward=_portable_backward,
-    why_not=_why_not,
+    why_not=op.why_not_function,  # on any device, the passes keep less than autograd would
 )
 
 
@@ -222,7 +219,7 @@ ADD_NORM = op.Op(
     forward=_forward_with_sum,
     backward=_backward_with_sum,
     portable_backward=_portable_backward_with_sum,
-    why_not=_why_not,
+    why_not=op.why_not_function,
     has_many_outputs=True,
 )
 

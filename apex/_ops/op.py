@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from apex import _torch
 from apex._ops import backend
@@ -76,9 +77,9 @@ class Op:
         self.why_not = why_not or _why_not_kernels
         self.autocast = autocast
 
-        def record(ctx: Any, spec: Any, *tensors: Any) -> Any:
-            output, saved = forward(spec, *tensors)
-            ctx.spec = spec
+        def record(ctx: Any, *arguments: Any) -> Any:
+            output, saved = forward(*arguments)
+            ctx.spec = arguments[0]
             ctx.save_for_backward(*saved)
             if has_many_outputs and not torch.compiler.is_compiling():
                 ctx.set_materialize_grads(False)
@@ -102,20 +103,21 @@ class Op:
         self.portable = portable or self._function.apply
         self._quick_apply = _torch.quick_apply(self._function)
 
-    def __call__(self, spec: Any, *tensors: Any) -> Any:
+    # These two run at every call, so they pass their arguments on unopened, and neither calls the other.
+    def __call__(self, *arguments: Any) -> Any:
         if self.autocast is not None:
-            tensors = tuple(self.autocast(*tensors))
-        if self.why_not(spec, *tensors) is not None:
-            return self.portable(spec, *tensors)
-        return self.apply(spec, *tensors)
+            arguments = (arguments[0], *self.autocast(*arguments[1:]))
+        if self.why_not(*arguments) is not None:
+            return self.portable(*arguments)
+        if not torch.is_grad_enabled():
+            return self.forward(*arguments)[0]
+        return self._function.apply(*arguments) if is_dynamo_compiling() else self._quick_apply(*arguments)
 
-    def apply(self, spec: Any, *tensors: Any) -> Any:
+    def apply(self, *arguments: Any) -> Any:
         """For a caller that has seen to autocast, and knows that the passes serve these tensors."""
         if not torch.is_grad_enabled():
-            return self.forward(spec, *tensors)[0]
-        if torch.compiler.is_dynamo_compiling():
-            return self._function.apply(spec, *tensors)
-        return self._quick_apply(spec, *tensors)
+            return self.forward(*arguments)[0]
+        return self._function.apply(*arguments) if is_dynamo_compiling() else self._quick_apply(*arguments)
 
     def gradients(self, ctx: Any, wanted: Sequence[bool], grad: Tensor) -> Gradients:
         """The body of `backward` for a Function whose `forward` called `record`."""

@@ -17,6 +17,7 @@ _backward_kernel = op.kernel("softmax_backward(Tensor dy, Tensor y, Tensor(a!) d
 class Spec(NamedTuple):
     scale: float
     causal: bool
+    kernel: bool  # whether the kernels serve the tensors
 
 
 def future_keys(scores: Tensor) -> Tensor:
@@ -71,22 +72,22 @@ def _portable_softmax(spec: Spec, x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _forward(spec: Spec, x: Tensor, mask: Tensor | None) -> tuple[Tensor, op.Saved]:
-    if backend.why_not_kernels(x, mask):
+    if not spec.kernel:
         y = _portable_softmax(spec, x, mask)
     else:
         x = x.contiguous()
         y = torch.empty_like(x)
-        _forward_kernel(x, None if mask is None else _kernel_mask(mask, x.shape[-1]), y, *spec)
+        _forward_kernel(x, None if mask is None else _kernel_mask(mask, x.shape[-1]), y, spec.scale, spec.causal)
     return y, (y,)
 
 
 def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], dy: Tensor) -> tuple[Tensor, None]:
     (y,) = saved
-    if dy.dtype != y.dtype or backend.why_not_kernels(y, dy):
+    if not spec.kernel or dy.dtype != y.dtype:
         return _portable_backward(spec, saved, wanted, dy)
     y = y.contiguous()
     dx = torch.empty_like(y)
-    _backward_kernel(dy.contiguous(), y, dx, *spec)
+    _backward_kernel(dy.contiguous(), y, dx, spec.scale, spec.causal)
     return dx, None
 
 
@@ -113,14 +114,15 @@ SOFTMAX = op.Op(
 def softmax(x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool = False) -> Tensor:
     """Differentiable in x. It hides the keys where `mask` is nonzero, or with `causal` those above the diagonal."""
     _check(x, mask, causal)
-    return SOFTMAX(Spec(float(scale), causal), x, mask)
+    spec = Spec(float(scale), causal, backend.why_not_kernels(x, mask) is None)
+    return SOFTMAX.apply(spec, x, mask) if spec.kernel else SOFTMAX(spec, x, mask)
 
 
 @torch.no_grad()
 def forward(x: Tensor, mask: Tensor | None, scale: float | Tensor, causal: bool = False) -> Tensor:
     """`softmax` outside autograd."""
     _check(x, mask, causal)
-    return _forward(Spec(float(scale), causal), x, mask)[0]
+    return _forward(Spec(float(scale), causal, backend.on_kernel(x, mask)), x, mask)[0]
 
 
 @torch.no_grad()
@@ -130,7 +132,7 @@ def backward(dy: Tensor, y: Tensor, scale: float | Tensor, causal: bool = False)
     if dy.shape != y.shape:
         raise RuntimeError(f"apex: the gradient's shape {tuple(dy.shape)} must equal the softmax's {tuple(y.shape)}")
     form = _backward if backend.backward_on_kernel(dy) else _portable_backward
-    return form(Spec(float(scale), causal), (y,), (True, False), dy)[0]
+    return form(Spec(float(scale), causal, backend.on_kernel(y, dy)), (y,), (True, False), dy)[0]
 
 
 def batch_per_block(keys: int) -> int:

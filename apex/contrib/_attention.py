@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from apex import _torch
 
 # torch's CUDA kernels give the batch a grid dimension, which ends here.
 MOST_SEQUENCES = 65535
@@ -41,6 +44,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropo
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    if _torch.is_in_torch_func():  # under vmap, torch's fused kernels refuse a bias that is not mapped too
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(query, key, value, bias, dropout)
     if not query.is_cuda or torch.jit.is_tracing():
         return functional.scaled_dot_product_attention(query, key, value, bias, dropout)
     if query.numel() == 0 or key.numel() == 0:  # nothing to launch

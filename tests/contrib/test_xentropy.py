@@ -38,6 +38,8 @@ def compare(logits, smoothing, padding=-100):
 
 
 class TestContract(OpContract):
+    node = "SoftmaxCrossEntropyLoss"
+
     def module(self, device, dtype=torch.float32):
         return Call(lambda logits, labels: loss(logits, labels, 0.1, 3))
 

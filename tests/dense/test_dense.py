@@ -227,6 +227,7 @@ def test_more_than_two_billion_activations():
 
 
 class TestContract(OpContract):
+    node = "Dense"
     test_autocast_changes_nothing = None  # see test_modules_follow_autocast
 
     def module(self, device, dtype=torch.float32):

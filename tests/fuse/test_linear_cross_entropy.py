@@ -317,6 +317,7 @@ class Head(torch.nn.Module):
 
 
 class TestPerRow(OpContract):
+    node = "LinearCrossEntropy"
     reduction = "none"
     # The GEMMs follow autocast, and the kernels run inside one op that is written in Python.
     test_autocast_changes_nothing = test_keeps_at_most_one_activation = None

@@ -25,13 +25,11 @@ def load():
 def active():
     """To apex's ops a CPU is now a GPU with kernels, its autocast included. ``torch.empty`` is full of NaN."""
     load()
-    with_kernels = types.SimpleNamespace(
-        KERNEL_DTYPES=_native.KERNEL_DTYPES, serves=lambda device: device.type == "cpu" or _native.serves(device)
-    )
+    with_kernels = types.SimpleNamespace(KERNEL_DTYPES=_native.KERNEL_DTYPES, serves=lambda device: True)
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills what is uninitialised
     try:
-        with mock.patch.multiple(backend, is_on_gpu=lambda x: x.is_cpu or x.is_cuda, _native=with_kernels):
+        with mock.patch.multiple(backend, GPU="cpu", is_on_gpu=lambda x: x.is_cpu, _native=with_kernels):
             yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic)

@@ -42,6 +42,8 @@ def compare(function, reference, x):
 
 
 class TestContract(OpContract):
+    node = "Rotary"
+
     def module(self, device, dtype=torch.float32):
         return Call(lambda x, freqs: fused_apply_rotary_pos_emb(x, freqs, True))
 
@@ -50,6 +52,8 @@ class TestContract(OpContract):
 
 
 class TestPackedContract(OpContract):
+    node = "Rotary"
+
     def module(self, device, dtype=torch.float32):
         return Call(fused_apply_rotary_pos_emb_thd)
 
@@ -59,6 +63,8 @@ class TestPackedContract(OpContract):
 
 
 class TestImageContract(OpContract):
+    node = "Rotary"
+
     def module(self, device, dtype=torch.float32):
         return Call(lambda x, tables: fused_apply_rotary_pos_emb_2d(x, 2, 3, *tables.unbind()))
 

@@ -288,6 +288,13 @@ def kernels():
     return torch.ops.apex
 
 
+def test_autocast_narrows_the_scores(kernel_device):
+    x, _ = sample((2, 3, 8, 8), torch.float32, kernel_device)
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        y = causal(x)
+    assert torch.equal(y, causal(x.bfloat16()))
+
+
 @pytest.mark.gpu
 def test_autocast_and_cuda_graph():
     x, dy = sample((2, 3, 40, 40), torch.float32, "cuda")
@@ -345,6 +352,7 @@ def test_past_two_to_the_32_elements(kernels):
 
 class TestContract(OpContract):
     node = "Softmax"
+    test_autocast_changes_nothing = None  # see test_autocast_narrows_the_scores
     test_output_may_be_changed_in_place = None  # backward reads it
 
     def module(self, device, dtype=torch.float32):

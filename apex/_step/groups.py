@@ -23,6 +23,8 @@ def check_settings(owner: str, settings: Group, known: Group, at_step: bool = Fa
         if key not in known or key not in settings:
             continue
         value = settings[key]
+        if type(value) in (float, int) and 0 <= value < math.inf:  # this runs at every step
+            continue
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(

@@ -4,11 +4,12 @@ A rule sees plain columns. A new format, such as one with a scale per block, say
 checkpoint of it must hold, and which columns the engine gets.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from operator import is_, itemgetter
-from typing import Any, ClassVar, Literal, get_args
+from operator import attrgetter, is_, itemgetter
+from typing import Any, ClassVar, Literal, NoReturn, get_args
 
 import torch
 from torch import Tensor
@@ -98,13 +99,11 @@ class Precision:
     def _weight_columns(self, params: list[Tensor], states: list[State]) -> tuple[list[Tensor], list[Tensor] | None]:
         """The tensors that the rule updates, and their companions. A tensor that needs none is its own."""
         if self.master_weights:
-            dtypes = [param.dtype for param in params]
-            has_master = {dtype: self._has_master(params[dtypes.index(dtype)]) for dtype in set(dtypes)}
-            rows = zip(params, states, dtypes, strict=True)
-            try:
-                return [state[MASTER] if has_master[dtype] else param for param, state, dtype in rows], params
-            except KeyError:
-                return list(map(self._master_of, params, states)), params
+            kinds = dict(zip(map(attrgetter("dtype"), params), params, strict=True))
+            if all(map(self._has_master, kinds.values())):  # the usual case, without a call for each
+                with contextlib.suppress(KeyError):
+                    return list(map(itemgetter(MASTER), states)), params
+            return list(map(self._master_of, params, states)), params
         if self.bf16_mode == "remainder":
             return params, list(map(self._remainder_of, params, states))
         return params, None
@@ -125,13 +124,12 @@ class Precision:
             state[REMAINDER] = torch.zeros_like(param, dtype=torch.int16)
         return state[REMAINDER]
 
-    def _check_wrappers(self, owner: str) -> None:
-        """For tensors that only the portable form can take."""
+    def _refuse_wrappers(self, owner: str) -> NoReturn:
+        """For a format that rounds, and tensors that only the portable form can take."""
         refusal = f"{owner} has tensor subclasses, or DTensors placed unlike their gradients, which"
         if self.bf16_mode != "nearest":
             raise RuntimeError(f"{refusal} bf16_mode={self.bf16_mode!r} cannot round; use master_weights=True")
-        if self.moment_dtype == torch.bfloat16:
-            raise RuntimeError(f"{refusal} moment_dtype={self.moment_dtype} cannot round; leave that option out")
+        raise RuntimeError(f"{refusal} moment_dtype={self.moment_dtype} cannot round; leave that option out")
 
     def _check_state(self, check: Callable[..., None], group: Group, param: Tensor, state: State) -> None:
         """`check(key, value, shape, **limits)` is `checkpoints.check_tensor` for this parameter."""

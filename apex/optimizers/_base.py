@@ -226,6 +226,6 @@ class FusedOptimizer(UpstreamOptimizer):
         operands = Operands(
             columns, range(0 if store_grad else 1, len(columns)), describe, self.bf16_mode == "remainder"
         )
-        if operands.has_wrappers:
-            self._check_wrappers(f"{name}: group {number}")
+        if (self.bf16_mode == "remainder" or self._rounds_stochastically()) and operands.has_wrappers:
+            self._refuse_wrappers(f"{name}: group {number}")
         return Job(group, params, states, operands)

@@ -38,8 +38,8 @@ def _correction(log_beta: float, step: Scalar) -> Scalar:
 
 
 def checked_betas(owner: str, betas: Sequence[Scalar]) -> tuple[float, float]:
-    values = tuple(map(float, betas)) if isinstance(betas, Iterable) else ()
-    if len(values) != 2 or not all(0 <= value < 1 for value in values):
+    values = tuple(map(float, betas)) if isinstance(betas, (tuple, Iterable)) else ()
+    if len(values) != 2 or not (0 <= values[0] < 1 and 0 <= values[1] < 1):
         raise ValueError(f"{owner}: betas is {betas!r}; give two numbers, each at least 0 and below 1")
     return values[0], values[1]
 

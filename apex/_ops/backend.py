@@ -106,6 +106,11 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def new_contiguous(like: Tensor) -> Tensor:
+    """``like.new_empty(like.shape)``, in half the time."""
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
 def as_output(tensor: Tensor) -> Tensor:
     """For a Function's result that was changed in place, or passed through a conversion that did nothing.
 

@@ -67,7 +67,7 @@ def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_losses: T
     if backend.why_not_kernels(logits, labels, grad_losses, maxima, log_sums):
         probabilities = (_widen(logits) - maxima[:, None] - log_sums[:, None]).exp()
         return _gradient(spec, grad_losses, probabilities, labels).to(logits.dtype), None
-    grad_logits = logits.new_empty(logits.shape)
+    grad_logits = backend.new_contiguous(logits)
     _backward_kernel(
         _with_adjacent_classes(logits),
         labels.long().contiguous(),

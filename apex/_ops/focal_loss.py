@@ -66,7 +66,7 @@ def _forward(spec: Spec, *tensors: Tensor) -> tuple[Tensor, op.Saved]:
 def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_loss: Tensor) -> op.Gradients:
     if _why_not(spec, *saved):
         return _portable_backward(spec, saved, wanted, grad_loss)
-    grad_logits = saved[0].new_empty(saved[0].shape)
+    grad_logits = backend.new_contiguous(saved[0])
     _backward_kernel(*_operands(*saved), *spec, grad_loss, grad_logits)
     return grad_logits, None, None
 

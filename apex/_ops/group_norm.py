@@ -91,8 +91,8 @@ def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor)
     dense = _dense(x, channels_last)
     grads = (
         torch.empty_like(dense),
-        weight.new_empty(weight.shape) if wanted[1] else None,
-        bias.new_empty(bias.shape) if wanted[2] else None,
+        backend.new_contiguous(weight) if wanted[1] else None,
+        backend.new_contiguous(bias) if wanted[2] else None,
     )
     problem = (dense, contiguous(weight), contiguous(bias), groups, silu)
     workspaces = (_new_partials(x), torch.empty_like(statistics))

@@ -47,7 +47,7 @@ def _portable_gather(spec: None, table: Tensor, values: Tensor, index: Tensor) -
 
 
 def _gather_forward(spec: None, table: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, op.Saved]:
-    output = values.new_empty(values.shape)
+    output = backend.new_contiguous(values)
     _gather_kernel(table.contiguous(), values.contiguous(), index.contiguous(), output)
     return output, (table, values, index)
 

@@ -21,9 +21,10 @@ def checked_shape(
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     if _torch.is_tracing():  # sizes are tensors there; the portable form's operators check them
         return shape
-    if not shape or x.shape[-len(shape) :] != shape:
+    sizes = tuple(x.shape)  # a tuple is quicker to slice
+    if not shape or sizes[-len(shape) :] != shape:
         raise RuntimeError(
-            f"apex: the input's shape {tuple(x.shape)} must end in normalized_shape {shape}, which cannot be empty"
+            f"apex: the input's shape {sizes} must end in normalized_shape {shape}, which cannot be empty"
         )
     if weight is not None and weight.shape != shape:
         raise RuntimeError(f"apex: the weight's shape {tuple(weight.shape)} must equal normalized_shape {shape}")

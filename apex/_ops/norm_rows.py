@@ -75,7 +75,7 @@ def forward(
         width = math.prod(shape)
         offset = 0.0 if weight is None else spec.offset
         weight, bias = _kernel_affine(weight, bias)
-        y = torch.empty_like(x, dtype=dtype)
+        y = torch.empty_like(x) if dtype == x.dtype else torch.empty_like(x, dtype=dtype)  # a keyword costs time
         stats = x.new_empty(2 if centered else 1, size // width, dtype=torch.float32)
         total = None
         if addend is not None:
@@ -147,6 +147,8 @@ def backward(
             dy, saved, stats, gain, shift, dsum, dx, daddend, dweight, dbias, workspace,
             width, eps, centered, from_output, 0.0 if weight is None else spec.offset,
         )  # fmt: skip
+        if gain is weight and shift is bias:
+            return dx, daddend, dweight, dbias
     else:
         dx, dweight, dbias = _portable_backward(spec, dy, saved, stats, weight, bias)
         dx = (dx if dsum is None else dx + dsum).contiguous()

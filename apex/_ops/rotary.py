@@ -127,7 +127,7 @@ def backward(spec: Spec, tables: op.Saved, wanted: Sequence[bool], grad: Tensor)
 
 
 def _launch(spec: Spec, x: Tensor, tables: op.Saved, transposed: bool) -> Tensor:
-    output = x.new_empty(x.shape)
+    output = backend.new_contiguous(x)
     dense_tables = [None if table is None else table.contiguous() for table in tables]
     _kernel(x, *dense_tables, spec.image_width, spec.token_dim, transposed, output)
     return output

@@ -37,6 +37,10 @@ def portable(x: Tensor, hidden: Tensor | None, scale: float) -> Tensor:
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
+def _broadcasts(shape: torch.Size, full: torch.Size) -> bool:
+    return all(shape[dim] == 1 or shape[dim] == full[dim] for dim in range(-len(shape), 0))
+
+
 def _check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
     if not x.is_floating_point():
         raise RuntimeError(f"apex: softmax takes floating-point scores, not {x.dtype}; convert them with .float()")
@@ -45,11 +49,7 @@ def _check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
     if x.dim() < 2 or (causal and x.shape[-2] != x.shape[-1]):
         needed = "as many queries as keys" if causal else "queries and keys"
         raise RuntimeError(f"apex: this softmax needs scores whose shape ends in {needed}, not {tuple(x.shape)}")
-    if mask is not None and (
-        x.dim() != 4
-        or mask.dim() > 4
-        or any(size != 1 and size != full for size, full in zip(mask.shape[::-1], x.shape[::-1], strict=False))
-    ):
+    if mask is not None and (x.dim() != 4 or mask.dim() > 4 or not _broadcasts(mask.shape, x.shape)):
         raise RuntimeError(
             f"apex: the mask's shape {tuple(mask.shape)} must broadcast to the scores' {tuple(x.shape)}, "
             "which must be [batch, heads, queries, keys]"

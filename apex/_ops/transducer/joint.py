@@ -77,7 +77,7 @@ def _forward(spec: Spec, f: Tensor, g: Tensor, keep: Tensor | None, *lengths: An
 
 def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) -> op.Gradients:
     f, g, keep, *lengths = saved
-    grads = f.new_empty(f.shape), g.new_empty(g.shape)
+    grads = backend.new_contiguous(f), backend.new_contiguous(g)
     _backward_kernel(f.contiguous(), g.contiguous(), *lengths, spec.relu, keep, spec.scale, grad.contiguous(), *grads)
     return *grads, None, None, None, None
 

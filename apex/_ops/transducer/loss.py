@@ -115,7 +115,7 @@ def _backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor 
     if grad is None:
         return [None] * 5
     logits, *integers, scores, paths = saved
-    grad_logits = logits.new_empty(logits.shape)
+    grad_logits = backend.new_contiguous(logits)
     _backward_kernel(logits.contiguous(), *integers, spec.blank, scores, paths, grad.contiguous(), grad_logits)
     return grad_logits, None, None, None, None
 

@@ -19,7 +19,7 @@ LINUX = "py3-none-manylinux_2_28_x86_64"
 @pytest.fixture(scope="module")
 def index(workspace, checkout, call):
     before = run.digest(workspace.channel, ["."])
-    printed = call(sys.executable, checkout / "recipe/run.py", "wheel", "cpu", "cuda129").stdout
+    printed = call(sys.executable, checkout / "recipe/run.py", "wheel").stdout
     assert run.digest(workspace.channel, ["."]) == before, "something was built"
     return Path(printed.splitlines()[-1])
 

@@ -14,7 +14,7 @@ _USE_A_SCALER = "it keeps master weights itself, so use it alone, with torch.aut
 class Holder(Bucketer[B]):
     #: Whether it has taken any gradient since it was last cleared.
     is_holding = False
-    #: Set once a DistributedDataParallel averages the same parameters: they then stay in `.grad` until the step.
+    #: Set once a wrapper or an ordinary optimizer needs the same gradients: they then stay in `.grad` until the step.
     leaves_gradients = False
 
     def leave_gradients(self) -> None:
@@ -28,7 +28,7 @@ def of(params: Iterable[Tensor]) -> list[Holder[Any]]:
     return [each for each in every if any(map(each.watches, listed))]
 
 
-def leave_for_averaging(params: Iterable[Tensor]) -> None:
+def leave_gradients_of(params: Iterable[Tensor]) -> None:
     if not all(each.leaves_gradients for each in living() if isinstance(each, Holder)):
         for holder in of(params):
             holder.leave_gradients()

@@ -51,7 +51,8 @@ class Scaler:
 
     def __init__(self, scaler: Any, stepped: Any) -> None:
         self._scaler, self.stepped = scaler, stepped
-        self.spans_model: bool = getattr(scaler, "_spans_model", False)
+        #: Whether it is of torch's class itself.
+        self.is_torchs = type(scaler) is GradScaler
         #: fp32 copies of the fp16 gradients that `unscale` has rounded.
         self._exact: dict[Tensor, Tensor] = {}
 
@@ -109,6 +110,9 @@ class Scaler:
             found_inf = found_inf.maximum(self.found_inf.to(found_inf).reshape(()))
         self._record["found_inf_per_device"] = {found_inf.device: found_inf}
 
+    def mark_unscaled(self) -> None:
+        self._record["stage"] = OptState.UNSCALED
+
     def check(self) -> None:
         """Looks for an overflow in `.grad`, and changes no gradient."""
         _torch.check_for_overflow(self._scaler, self.stepped)
@@ -121,7 +125,7 @@ class Scaler:
             self._scaler.unscale_(self.stepped)
             return
         self.check()
-        self._record["stage"] = OptState.UNSCALED
+        self.mark_unscaled()
         for param, grad in grads.items():
             exact = grad.to(torch.promote_types(grad.dtype, torch.float32)) / self.scale.to(grad.device)
             if grad.copy_(exact).dtype == torch.float16:

@@ -62,7 +62,7 @@ class BackwardReducer(Bucketer[Bucket]):
         self._buckets = into_buckets(reversed(params), self.options.message_size, self.options.in_fp32)
         self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
         self._watch(params)
-        holders.leave_for_averaging(params)
+        holders.leave_gradients_of(params)
 
     def watch_output(self, output: Any) -> None:
         """Begins the round as backward enters the model, since on some rank it may reach no parameter."""

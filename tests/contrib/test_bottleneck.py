@@ -153,6 +153,20 @@ def test_the_pool_gives_each_peer_a_tensor():
     assert not second.any()
 
 
+def write_to_each_peer():
+    tensors = PeerMemoryPool(0, 0).allocate_peer_tensors([2, 3], torch.float16, False, False)
+    own, other = tensors[dist.get_rank()], tensors[1 - dist.get_rank()]
+    own.fill_(1)
+    for write in (lambda: other.copy_(own), lambda: other[0].add_(1), lambda: torch.neg(own, out=other)):
+        with pytest.raises(RuntimeError, match="share no memory"):
+            write()
+    assert (other.shape, other.any().item(), own.all().item()) == ((2, 3), False, True)
+
+
+def test_a_write_to_another_ranks_tensor_is_refused(processes):
+    processes.run(2, write_to_each_peer)
+
+
 def test_bad_arguments():
     x, exchanger = torch.ones(1, 4, 3, 3), HaloExchangerNoComm([0, 1], 0)
     uneven = SpatialBottleneck(4, 2, 4, 2, spatial_parallel_args=(2, 0, None, exchanger, 1, False))

@@ -84,3 +84,11 @@ def test_a_copy_steps_like_the_original(duplicate):
     take_step(optimizer, grads)
     take_step(twin, grads)
     assert_equal(params_of(twin), params)
+
+
+def test_a_parameter_listed_twice_is_rescaled_once():
+    param = torch.full((4,), 2.0, requires_grad=True)
+    param.grad, optimizer = torch.ones(4), torch.optim.SGD([param], lr=0.0, weight_decay=1.0)
+    optimizer.param_groups[0]["params"].append(param)
+    LARC(optimizer, clip=False).step()
+    assert param.grad.tolist() == pytest.approx([0.02 * 4 / (2 + 4) * (1 + 2)] * 4)

@@ -49,6 +49,13 @@ def check_exchanges(device, rows):
         assert p2p.send_forward_backward_recv_forward_backward(None, None, False, False, **options) == (None,) * 3
     with pytest.raises(RuntimeError, match="tensor_shape is None"):
         p2p.send_forward_recv_forward(output, True, None)
+    with pytest.raises(RuntimeError, match="pass dtype at both ends"):
+        p2p.send_forward_recv_forward(output.half(), True, (rows, 3))
+    options = {"tensor_shape": (rows, 3), "async_comm": False, "dtype": torch.half}
+    check(p2p.recv_forward(**options), previous, 1, rank > 0)
+    if rank < size - 1:
+        with pytest.warns(RuntimeWarning, match="pass dtype at both ends"):
+            p2p.send_forward(output.half())
 
 
 @pytest.mark.parametrize(("stages", "rows"), [(1, 2), (2, 2), (3, 2), (2, 2**19), (3, 2**19)])

@@ -66,7 +66,7 @@ def _clip(plain: Callable[..., Any], parameters: Tensor | Iterable[Tensor], *arg
 @_torch.disable_compiler
 def _note_wrapper(wrapper: Any) -> None:
     bucketer.mark_busy(wrapper.process_group)
-    holders.leave_for_averaging(wrapper.parameters())
+    holders.leave_gradients_of(wrapper.parameters())
 
 
 def _forward_of_wrapper(plain: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +78,12 @@ def _forward_of_batch_norm(plain: Callable[..., Any], layer: Any, /, *args: Any,
     if layer.training:
         bucketer.mark_busy(layer.process_group)
     return plain(layer, *args, **kwargs)
+
+
+def _add_param_group(plain: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    plain(optimizer, *args, **kwargs)
+    if not hasattr(optimizer, "_forget_gradients_of"):  # an ordinary optimizer, which needs them in `.grad`
+        holders.leave_gradients_of(optimizer.param_groups[-1]["params"])
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -93,6 +99,7 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 @functools.cache
 def _install() -> None:
     _wrap(nn.Module, "zero_grad", _zero_grad)
+    _wrap(torch.optim.Optimizer, "add_param_group", _add_param_group)
     _wrap(torch.amp.GradScaler, "unscale_", _unscale)
     _wrap(nn.parallel.DistributedDataParallel, "forward", _forward_of_wrapper)
     _wrap(nn.SyncBatchNorm, "forward", _forward_of_batch_norm)

@@ -58,6 +58,8 @@ class ShardedOptimizer(Optimizer):
         self._group_ids: list[list[int]] = []
         #: The iteration of the GradScaler whose scale has been taken, until the gradients are dropped.
         self._scaled_in: object = None
+        #: Not zero if the next step is to be skipped; None if it cannot be.
+        self._skip: Tensor | None = None
         super().__init__(params, defaults)
         listen()
         if not self._members:
@@ -130,7 +132,7 @@ class ShardedOptimizer(Optimizer):
 
     def _drop_gradients(self) -> None:
         self._reducer.clear()
-        self._scaled_in = None
+        self._scaled_in = self._skip = None
 
     def _own(self, params: Iterable[Tensor]) -> list[Tensor]:
         return list(filter(self._reducer.watches, params))
@@ -216,8 +218,9 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if scaler is not None:
-            self._unscale_for(scaler, may_borrow=True)
-            self._share_verdict(scaler)
+            if scaler.is_ready or self._scaled_in is not scaler.iteration:
+                self._unscale_for(scaler, may_borrow=True)
+                self._share_verdict(scaler)
             return loss, Request()
         found_inf = getattr(self, "found_inf", None)
         if found_inf is not None:  # which is this rank's alone
@@ -241,12 +244,16 @@ class ShardedOptimizer(Optimizer):
                 )
 
     def _take_scale(self, scale: Tensor) -> None:
-        """Completes the reduction, and has the next step divide by `scale`."""
+        """Completes the reduction, and has the next step divide by `scale`, or be skipped after an overflow."""
         raise NotImplementedError
 
     def _skip_if(self, found_inf: Tensor) -> Tensor:
-        """Has the next step skipped if `found_inf`. Returns whether it will be, for any reason."""
-        raise NotImplementedError
+        """Returns whether the next step will be skipped, for this or any other reason."""
+        self._skip = found_inf if self._skip is None else self._skip.maximum(found_inf)
+        return self._skip
+
+    def _skip_unless_finite(self, norm: Tensor) -> Tensor:
+        return self._skip_if(norm.isfinite().logical_not_().float())
 
     def _note_step(self) -> None:
         """A step has been taken, or skipped."""
@@ -274,13 +281,16 @@ class ShardedOptimizer(Optimizer):
 
     def _share_verdict(self, scaler: Scaler) -> None:
         """The scaler may know of overflows in other parts of the model."""
-        known = scaler.found_inf if scaler.has_seen_gradients else 0.0
-        scaler.report(self._skip_if(_groups.on_device(known, (), torch.float32, self.device)))
+        if scaler.has_seen_gradients:
+            self._skip_if(_groups.on_device(scaler.found_inf, (), torch.float32, self.device).clone())
+        assert self._skip is not None  # since `_take_scale`
+        scaler.report(self._skip)
 
     def _unscale_through(self, scaler: Scaler, may_borrow: bool = False) -> None:
-        """The scaler's own `unscale_` runs too, since a subclass agrees there with the rest of the model."""
         self._unscale_for(scaler, may_borrow)
-        if scaler.is_ready:
+        if scaler.stepped is self and scaler.is_torchs:
+            scaler.mark_unscaled()
+        elif scaler.is_ready:  # a wrapper may hold other optimizers, and a subclass may agree with other ranks
             scaler.unscale()
         self._share_verdict(scaler)
 

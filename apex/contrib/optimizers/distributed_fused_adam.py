@@ -229,9 +229,9 @@ class DistributedFusedAdam(ShardedOptimizer):
         if isinstance(inv_scale, Tensor) and inv_scale.numel() != 1:
             raise ValueError(f"{_NAME}: inv_scale has shape {tuple(inv_scale.shape)}; give one element")
         if len(args) == 3 and self._scaled_in is not None:  # a scaler's own call, from the `unscale_` that we follow
-            return {self.device: self._skip_unless_finite(self._whole_norm())}
+            return {self.device: self._skip_unless_finite(self._whole_norm()).clone()}
         if inv_scale is not None:
-            return {self.device: self._unscale(inv_scale)}
+            return {self.device: self._unscale(inv_scale).clone()}
         scaler = Scaler.given(grad_scaler, self)
         if scaler is None:
             return {self.device: torch.zeros((), device=self.device)}
@@ -297,7 +297,6 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     def _reset_factor(self) -> None:
         self._factor = 1.0
-        self._skip: Tensor | None = None
         self._is_unscaled = False
         self._norms: dict[str, Tensor] = {}
         self._norms_revision = -1
@@ -312,14 +311,6 @@ class DistributedFusedAdam(ShardedOptimizer):
         if "whole" not in norms:
             norms["whole"] = self._reduced_norm()
         return norms["whole"]
-
-    def _skip_unless_finite(self, norm: Tensor) -> Tensor:
-        self._skip_if(found_inf := norm.isfinite().logical_not_().float())
-        return found_inf
-
-    def _skip_if(self, found_inf: Tensor) -> Tensor:
-        self._skip = found_inf.clone() if self._skip is None else self._skip.maximum(found_inf)
-        return self._skip
 
     def _unscale(self, inv_scale: Scalar) -> Tensor:
         self._sync()

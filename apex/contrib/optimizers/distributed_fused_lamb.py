@@ -76,8 +76,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
         self._claims_amp_scaling = step_supports_amp_scaling
         self._clips_each_rank = not clip_after_ar and ranks.size > 1
         self._scale: Tensor | None = None
-        #: What a GradScaler has said of the present gradients.
-        self._told = Request()
+        self._scalers_scale: Tensor | None = None
         self._rate: Tensor | None = None
         self._rate_on_show: Tensor | None = None
         self._norm: Tensor | None = None
@@ -208,21 +207,16 @@ class DistributedFusedLAMB(ShardedOptimizer):
         return float(limit)
 
     def _loss_scale(self, request: Request) -> Scalar:
-        scale = next((each for each in (self._scale, self._told.scale, request.scale) if each is not None), None)
+        scale = next((each for each in (self._scale, self._scalers_scale, request.scale) if each is not None), None)
         return 1.0 if scale is None else _groups.on_device(scale, (), torch.float32, self.device)
 
     def _take_scale(self, scale: Tensor) -> None:
-        self._told = Request(scale)
-        self._skip_if(self._reduce(self._loss_scale(self._told)).isfinite().logical_not_().float())
-
-    def _skip_if(self, found_inf: Tensor) -> Tensor:
-        skip = found_inf.maximum(self._told.skip) if isinstance(self._told.skip, Tensor) else found_inf.clone()
-        self._told = self._told._replace(skip=skip)
-        return skip
+        self._scalers_scale = scale
+        self._skip_unless_finite(self._reduce(self._loss_scale(Request())))
 
     def _drop_gradients(self) -> None:
         super()._drop_gradients()
-        self._told = Request()
+        self._scalers_scale = None
 
     def _note_step(self) -> None:
         super()._note_step()
@@ -244,7 +238,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
     def _step_shards(self, request: Request) -> None:
         limit, scale = self._checked_limit(), self._loss_scale(request)
         norm = self._reduce(scale, may_borrow=True)
-        skip = self._skip_if(norm.isfinite().logical_not_().float())
+        skip = self._skip_unless_finite(norm)
         if isinstance(request.skip, Tensor):
             skip = self._skip_if(request.skip)
         factor = 1 / scale

@@ -2,12 +2,29 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from apex.parallel import _groups
+
+
+class _OfAnotherRank(Tensor):
+    """Stands for memory that this rank cannot reach, so it refuses a write, which would never arrive."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        written = [*args[:1]] * is_in_place + [(kwargs or {}).get("out")]
+        if any(isinstance(each, cls) for each in written):
+            raise RuntimeError(
+                f"PeerMemoryPool: {name} would write to another rank's tensor, and ranks share no memory; send it with"
+                " torch.distributed, or use a halo exchanger"
+            )
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class PeerMemoryPool:
@@ -33,4 +50,10 @@ class PeerMemoryPool:
         """Zeros on the current GPU, or without one on the CPU. `dynamic` is a hint."""
         device = "cuda" if torch.cuda.is_available() else "cpu"
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        return [torch.empty(shape, dtype=dtype, device=device, memory_format=layout).zero_() for _ in self.peer_ranks]
+        tensors = [
+            torch.empty(shape, dtype=dtype, device=device, memory_format=layout).zero_() for _ in self.peer_ranks
+        ]
+        if not _groups.is_running():
+            return tensors
+        pairs = zip(tensors, self.peer_ranks, strict=True)
+        return [tensor if rank == dist.get_rank() else tensor.as_subclass(_OfAnotherRank) for tensor, rank in pairs]

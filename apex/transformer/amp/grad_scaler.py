@@ -24,9 +24,6 @@ def _worst(flags: Iterable[Tensor], device: torch.device) -> Tensor:
 class GradScaler(torch.amp.GradScaler):
     """If any process of the model-parallel group overflows, all skip the step and lower the scale."""
 
-    #: Tells DistributedFusedAdam that `unscale_` reaches it, and records overflows that its own ranks cannot see.
-    _spans_model = True
-
     def __init__(
         self,
         init_scale: float = 2.0**16,

@@ -5,6 +5,7 @@ comes as an object whose `get()` waits for it. With `overlap_p2p_comm` nothing w
 handles to `wait()` on, or None if nothing moves. The other keywords are accepted for upstream's sake and do nothing.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,12 @@ def _exchange(
     """The input from the previous stage, the output's gradient from the next, and the handles."""
     if shape is None and (recv_prev or recv_next):
         raise RuntimeError("tensor_shape is None; receiving needs it, usually as (sequence, microbatch, hidden)")
+    odd = next((each.dtype for each in (output, input_grad) if each is not None and each.dtype != torch.float32), None)
+    if dtype is None and odd is not None:
+        fault = f"a {odd} tensor is sent as it is, and without dtype a stage receives float32; pass dtype at both ends"
+        if recv_prev or recv_next:
+            raise RuntimeError(fault)
+        warnings.warn(fault, RuntimeWarning, stacklevel=3)  # the other end may have been given this dtype
     sends = [
         Send(backward, tensor.to(dtype or tensor.dtype))
         for backward, tensor in ((False, output), (True, input_grad))

@@ -78,6 +78,14 @@ def refuse_what_misses_the_gradients():
             handle._deactivate()
 
 
+def switch_to_an_ordinary_optimizer():
+    weight = torch.zeros(2, requires_grad=True)
+    old, new = DistributedFusedAdam([weight]), torch.optim.SGD([weight], lr=1.0)
+    weight.sum().backward()
+    new.step()
+    assert (weight.tolist(), old.grad_norm().item()) == ([-1, -1], pytest.approx(2**0.5))
+
+
 def refuse_changed_groups():
     first, second = make_params(rank_device(), shapes=[(4,), (4,)])
     optimizer = DistributedFusedAdam([{"params": [first]}, {"params": [second], "lr": 0.0}])
@@ -224,6 +232,7 @@ def keep_masters_of_reloaded_weights():
         zero_through_the_model,
         refuse_what_misses_the_gradients,
         refuse_changed_groups,
+        switch_to_an_ordinary_optimizer,
         step_through_a_scaler,
         see_unscaled_gradients,
         skip_by_attribute,

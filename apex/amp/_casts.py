@@ -112,7 +112,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 def _replacement(function: Callable[[Any], Any], value: Any) -> Any:
     """None says that nothing changed, because torch.compile cannot compare containers by identity."""
     if isinstance(value, Mapping):
-        changed = {key: new for key, old in value.items() if (new := _replacement(function, old)) is not None}
+        replaced = {key: _replacement(function, old) for key, old in value.items()}
+        changed = {key: new for key, new in replaced.items() if new is not None}
         if not changed:
             return None
         if type(value) is dict or not _copies_its_items(value):

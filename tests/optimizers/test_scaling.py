@@ -316,3 +316,10 @@ def test_a_capturable_subclass_unscales_exactly_once(is_hooked, device):
         scaler.scale(param.sum()).backward()
         scaler.step(optimizer)
         assert param.item() == -1
+
+
+@every_class
+def test_a_lone_parameters_first_step_can_be_skipped(entry, device, backend):
+    param = torch.ones(2, device=device)
+    take_step(entry.build([param], max_grad_norm=1.0), [param * torch.inf])
+    assert param.tolist() == [1, 1]

@@ -32,7 +32,7 @@ def _log(beta: float, corrected: object) -> float:
 
 
 def _correction(log_beta: float, step: Scalar) -> Scalar:
-    if log_beta == 0:
+    if log_beta == 0 or (not isinstance(step, Tensor) and step == 0):  # a first step that is skipped
         return 1.0
     return -torch.expm1(log_beta * step) if isinstance(step, Tensor) else -math.expm1(log_beta * step)
 

@@ -192,15 +192,15 @@ def test_lamb_loads_the_state_of_parameters_that_are_frozen_for_now(processes):
     processes.run(2, resume_lamb_while_frozen)
 
 
-def refuse_lamb_shards(shards):
-    optimizer = DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16]))
+def refuse_lamb_shards(shards, device):
+    optimizer = DistributedFusedLAMB(awkward_params(device, [F32, BF16]))
     own = shards[dist.get_rank()]
     untagged = {key: value for key, value in own.items() if key != "layout"}
     for bad in [shards[1 - dist.get_rank()], untagged] + [own] * (dist.get_world_size() != 2):
         with pytest.raises(ValueError, match="layout"):
             optimizer.load_state_dict(bad)
     with pytest.raises(ValueError, match="layout"):
-        DistributedFusedLAMB(awkward_params(rank_device(), [F32, BF16])[::-1]).load_state_dict(own)
+        DistributedFusedLAMB(awkward_params(device, [F32, BF16])[::-1]).load_state_dict(own)
     saved = optimizer.state_dict()
     for change, text in [
         ({"fp32_v": torch.zeros(1)}, "fp32_v has shape"),
@@ -217,7 +217,7 @@ def test_lamb_resumes_on_the_same_layout_and_no_other(processes, device):
     shards = processes.run(2, resume_lamb, device)
     assert shards[0].keys() == {"step", "fp32_p", "fp32_m", "fp32_v", "layout"}
     for ranks in (2, 1):
-        processes.run(ranks, refuse_lamb_shards, shards)
+        processes.run(ranks, refuse_lamb_shards, shards, device)
 
 
 def lamb_layout():

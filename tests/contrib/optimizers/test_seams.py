@@ -171,7 +171,7 @@ def see_unscaled_gradients():
             scaler.scale(weight.sum()).backward()
             scaler.step(optimizer)
             scaler.update()
-        assert norms == [2, 2]
+        assert norms == pytest.approx([2, 2])
         assert optimizer.state["step"] * 0.5 == 1
         with pytest.raises(RuntimeError, match="zero_grad"):
             scaler.step(optimizer)

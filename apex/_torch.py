@@ -453,12 +453,16 @@ def storage_uses(storage: torch.UntypedStorage) -> int:
 
 
 def _names_its_shard() -> bool:
-    return not torch.distributed.is_available() or "_local_tensor" in dir(_find("torch.distributed.tensor.DTensor"))
+    return not torch.distributed.is_available() or {"_local_tensor", "_spec"} <= set(
+        dir(_find("torch.distributed.tensor.DTensor"))
+    )
 
 
 #: A DTensor's own memory. ``to_local`` would pass through autograd.
 local_shard = operator.attrgetter("_local_tensor")
-_relies_on("DTensor._local_tensor", _names_its_shard)
+#: Its mesh, placements and whole shape, in one object.
+sharding = operator.attrgetter("_spec")
+_relies_on("DTensor._local_tensor and _spec", _names_its_shard)
 
 
 # Operators
@@ -595,6 +599,23 @@ def _is_called_by_clip_grad_norm(_: Any) -> bool:
 #: The function of ``torch.nn.utils.clip_grad`` to which ``clip_grad_norm_`` hands its parameters.
 CLIPPING_HELPER = "_clip_grads_with_norm_"
 _private(f"torch.nn.utils.clip_grad.{CLIPPING_HELPER}", _is_called_by_clip_grad_norm)
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keeps a scheduler from warning that it came before the optimizer's first step."""
+    optimizer._opt_called = True
+
+
+def _marks_as_a_scheduler_does() -> bool:
+    marked, stepped = _small_optimizer(), _small_optimizer()
+    before = set(vars(marked))
+    mark_stepped(marked)
+    torch.optim.lr_scheduler.StepLR(stepped, 1)
+    stepped.step()
+    return all(vars(stepped).get(name) is True for name in vars(marked).keys() - before)
+
+
+_relies_on("Optimizer._opt_called", _marks_as_a_scheduler_does)
 
 
 def scale_of(scaler: Any) -> Tensor:

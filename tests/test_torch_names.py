@@ -44,16 +44,8 @@ def test_checks_pass_and_draw_no_random_number():
 
 
 PACKAGE = Path(apex.__file__).parent
-# A named tuple's methods, what programs written for upstream set on their optimizers, and names of transformers'.
-NOT_TORCHS = {
-    "_replace",
-    "_asdict",
-    "_fields",
-    "_make",
-    "_custom_amp_unscale_grads",
-    "_attn_implementation",
-    "_getframe",
-}
+NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_getframe"}  # Python's
+NOT_TORCHS |= {"_attn_implementation", "_loss_function", "_custom_amp_unscale_grads"}  # transformers', and upstream's
 
 
 def is_private(name):
@@ -72,9 +64,14 @@ def defined_in(nodes):
             yield getattr(node.slice, "value", None)
 
 
+def is_stored_on_self(node):
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+
+
 def foreign_names(nodes, ours):
     """Private names that are reached through torch's modules, and private attributes that are not `ours`."""
-    modules = set()
+    modules, stored = set(), {ast.unparse(node) for node in nodes if is_stored_on_self(node)}
+    stored |= {f"self.{node.name}" for node in nodes if isinstance(node, ast.FunctionDef)}
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             for alias in node.names:
@@ -83,7 +80,7 @@ def foreign_names(nodes, ours):
                     modules.add(alias.asname or alias.name.partition(".")[0])
                     yield from filter(is_private, parts)
     for node in nodes:
-        if isinstance(node, ast.Attribute) and is_private(node.attr):
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node) not in stored:
             if node.attr not in ours or re.match(r"\w*", ast.unparse(node))[0] in modules:
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("getattr", "hasattr", "attrgetter")):
@@ -100,6 +97,16 @@ def test_the_search_finds_each_way_to_a_private_name():
         "_ours",
         "_version",
     ]
+
+
+def test_no_other_file_uses_one():
+    paths = [path for path in PACKAGE.rglob("*.py") if path != Path(_torch.__file__)]
+    nodes = {path.relative_to(PACKAGE).as_posix(): list(ast.walk(ast.parse(path.read_bytes()))) for path in paths}
+    of_instances = {name for each in (torch.ones(1), torch.nn.Identity()) for name in dir(each)}
+    overridden = {name.path.rpartition(".")[2] for name in _torch.NAMES if name.path.startswith("torch.nn.Module")}
+    ours = NOT_TORCHS.union(*map(defined_in, nodes.values())) - (of_instances - overridden)
+    found = sorted({f"{path}: {name}" for path, each in nodes.items() for name in foreign_names(each, ours)})
+    assert not found, "\n".join(["these belong in apex/_torch.py", *found])
 
 
 def test_each_private_method_that_we_override_is_declared():

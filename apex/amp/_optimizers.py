@@ -87,7 +87,7 @@ def _foreign_step(
         return loss
 
     if must_skip():
-        stash.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        _torch.mark_stepped(stash.optimizer)  # or a scheduler warns that it was stepped first
         return None
     if args and callable(args[0]):
         args = (guarded_closure, *args[1:])

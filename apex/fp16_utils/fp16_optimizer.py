@@ -141,7 +141,7 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
         """Updates the masters and the model, unless the gradients overflowed. A closure must call `backward`."""
         if self.overflow and closure is None:
             print(f"Gradient overflow.  Skipping step, reducing loss scale to {self.loss_scale}")
-            self.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+            _torch.mark_stepped(self.optimizer)  # or a scheduler warns that it was stepped first
             return None
         self._follow_weights(for_replays=True)
         arguments = () if closure is None else (lambda: self._evaluate(closure),)

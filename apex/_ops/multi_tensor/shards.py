@@ -89,8 +89,8 @@ def _local(tensor: Any) -> Tensor:
 def _split_of(row: Sequence[Any], kind: type, known: dict[tuple[int, Any], _Split | None]) -> _Split | None:
     if set(map(type, row)) != {kind}:
         return None
-    lead = row[0]._spec
-    for spec in [tensor._spec for tensor in row]:
+    lead = _torch.sharding(row[0])
+    for spec in map(_torch.sharding, row):
         if spec is not lead and (spec.mesh, spec.placements, spec.shape) != (lead.mesh, lead.placements, lead.shape):
             return None
     key = id(lead.mesh), lead.placements

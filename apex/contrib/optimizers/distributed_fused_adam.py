@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
@@ -394,7 +395,7 @@ def _multi_tensor_copy(
         targets.append(target)
         sources.append(source.reshape(target.shape))
     for targets, sources in kinds.values():
-        torch._foreach_copy_(targets, sources)
+        _torch.foreach_copy(targets, sources)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
@@ -196,7 +197,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
         return f"shard {self._ranks.shard} of {self._ranks.shards}, parameters {digest}"
 
     def _given_rate(self) -> Tensor | None:
-        if self._rate is None and self._rate_on_show is not None and self._rate_on_show._version:
+        if self._rate is None and self._rate_on_show is not None and _torch.version(self._rate_on_show):
             self._rate = self._rate_on_show
         return self._rate
 

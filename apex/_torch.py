@@ -230,7 +230,7 @@ def _tells_hooks(_: Any) -> bool:
 def _lists_parts(_: Any) -> bool:
     norm = torch.nn.BatchNorm1d(1)
     has_tensors = {"weight", "running_mean"} <= own_tensors(norm).keys()
-    return has_tensors and children_of(torch.nn.Sequential(norm)) == {"0": norm} and has_plain_call(norm)
+    return has_tensors and children_of(torch.nn.Sequential(norm)) == {"0": norm} and may_skip_call(norm)
 
 
 global_hooks = [
@@ -259,17 +259,33 @@ def forward_hooks(module: Any) -> list[Any]:
     return list(module._forward_hooks.values())
 
 
-def has_plain_call(module: Any) -> bool:
-    """Whether a call only runs the hooks and `forward`."""
-    return type(module).__call__ is torch.nn.Module.__call__ and module._compiled_call_impl is None
-
-
 children_of = operator.attrgetter("_modules")
+
+
+def tensor_of(module: Any, name: str) -> Any:
+    """``getattr``, but quicker for a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def may_skip_call(module: Any) -> bool:
+    """Whether a call would only run the class's `forward`."""
+    own = module.__dict__
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or own.get("_compiled_call_impl")
+        or type(module).__call__ is not torch.nn.Module.__call__
+        or any(global_hooks)
+    )
 
 
 def own_tensors(module: Any) -> dict[str, Any]:
     """Its parameters and buffers by name, of which some may be None."""
-    return module._parameters | module._buffers if module._buffers else module._parameters
+    return {**module._parameters, **module._buffers} if module._buffers else module._parameters
 
 
 def _keeps_its_books() -> bool:

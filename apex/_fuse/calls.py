@@ -15,6 +15,7 @@ from apex._fuse.patterns import elementwise, linear, rotary
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import HANDLERS, Pending, Tape
 from apex._ops import backend
+from apex._torch import tensor_of
 
 # These change nothing and read no tensor's values, so the tape need not run first.
 _HARMLESS = {getattr, hasattr, int, float, bool, range, min, max, math.sqrt, math.prod}
@@ -38,8 +39,7 @@ class Calls(Tape):
                 return function(*args, **kwargs)
             if isinstance(owner, nn.Module):
                 return self._follow(function.__func__, (owner, *args), kwargs)
-            args, kwargs = self.settle((args, kwargs))
-            return transformers.call_method(function, args, kwargs)
+            return transformers.call_method(function, self.settle(args), self.settle(kwargs) if kwargs else kwargs)
         if isinstance(function, nn.Module):
             return self.call_module(function, args, kwargs)
         if kind is FunctionType and function not in HANDLERS:
@@ -63,27 +63,27 @@ class Calls(Tape):
         return a + b
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        must_run = guards.why_it_must_run(module) is not None
+        skips = _torch.may_skip_call(module)
         if self._answers is not None:
-            must_run = self._answers.setdefault(id(module), must_run)
-        result = NotImplemented if must_run else self.run_forward(module, args, kwargs)
+            skips = self._answers.setdefault(id(module), skips)
+        result = self.run_forward(module, args, kwargs) if skips else NotImplemented
         return self.call_as_usual(module, args, kwargs) if result is NotImplemented else result
 
     def run_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NotImplemented, with nothing done, if the module must be called as usual."""
-        forward = guards.original_of(type(module)).forward
-        if len(args) == 1 and not kwargs and not _torch.children_of(module):
+        forward = type(module).forward
+        if len(args) == 1 and not kwargs and (forward is _LINEAR or not _torch.children_of(module)):
             if forward is _LINEAR and functional.linear in HANDLERS:
-                return linear.record(self, args[0], module.weight, module.bias)
+                return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"))
             if forward is _DROPOUT and functional.dropout in HANDLERS:
                 return elementwise.dropout(self, args[0], module.p, module.training, module.inplace)
             if transformers.is_conv1d(forward):
-                return linear.record(self, args[0], module.weight, module.bias, is_transposed=True)
+                return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"), True)
             if leaves.is_candidate(module) and (x := self.take(args[0])) is not None and x.ndim:
                 found = leaves.identify(module, x, self.autocast)
                 if not isinstance(found, str):
                     return found.record(self, module, x)
-        copy = rewritten(forward)
+        copy = rewritten(guards.original_of(type(module)).forward)
         return NotImplemented if isinstance(copy, str) else copy(self, module, *args, **kwargs)
 
     def _call_function(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -112,7 +112,9 @@ def _is_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def run_module(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The fused forward of a module with children. NotImplemented, with nothing done, where no kernel would run."""
-    x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    x = args[0] if args else None
+    if type(x) is not Tensor:
+        x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if x is None or not backend.on_kernel(x):
         return NotImplemented
     copy, tape = rewritten(original.forward), Calls(x.device)

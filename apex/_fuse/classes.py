@@ -21,7 +21,7 @@ def is_swapped(module: nn.Module) -> bool:
     return any(hasattr(vars(kind).get("forward"), "_apex_original") for kind in type(module).__mro__)
 
 
-def swap(module: nn.Module) -> None:
+def swap(module: Any) -> None:
     kept = _kept_forwards(module)
     module.__class__ = fused(type(module))
     vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))

@@ -57,7 +57,7 @@ class _Lazy(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = _torch.map_only(_Lazy, lambda lazy: lazy.value(), (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -85,13 +85,13 @@ class Logits(_Lazy):
     function: Callable[..., Tensor]
     parents: tuple["Logits", ...]
     #: Whether something has hooked onto its place in the graph, which the gradient must then pass.
-    is_pinned = False
+    is_anchored = False
     computed: Tensor | None = None
 
     def compute(self) -> Tensor:
         if self.computed is None:
             with torch.enable_grad(), _torch.without_subclass_functions():
-                if self.is_pinned or not self.parents:
+                if self.is_anchored or not self.parents:
                     self.computed = _Compute.apply(self)
                 else:
                     self.computed = self.function(*(parent.compute() for parent in self.parents))
@@ -136,7 +136,7 @@ def _follow(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found:
     if function in _METADATA or (_is_property(function) and _name_of(function) not in _PROPERTIES_WITH_VALUES):
         return function(*args, **kwargs)
     if function is Tensor.register_hook and _is_for_sharding(*args[1:], *kwargs.values()):
-        first.is_pinned = True
+        first.is_anchored = True
         return function(*args, **kwargs)
     if function is functional.cross_entropy and args[0] is first and len(found) == 1:
         options = head.loss_options(first.recipe, first, *args[1:], **kwargs)
@@ -147,7 +147,7 @@ def _follow(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found:
     if function is Tensor.detach:
         # DeepSpeed does this inside an autograd.Function, whose result it then becomes.
         result = _adopt(_like(first), first.outcome, first.recipe, function, (first,))
-        result.is_pinned = True
+        result.is_anchored = True
         return result
     if function in head.SUMS and len(args) == 2 and len(found) == 1 and not kwargs:
         other = args[args[0] is first]

@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-from torch import nn
-
 from apex import _torch
 
 _answers: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDictionary()
@@ -20,17 +18,8 @@ def stock_forward(cls: Any) -> Any:
     return cls.forward if getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__ else None
 
 
-def why_it_must_run(module: nn.Module) -> str | None:
-    """Why leaving out the module's call would be noticed."""
-    if _torch.has_hooks(module):
-        return "has hooks"
-    if "forward" in module.__dict__:
-        return "has had its forward replaced"
-    return None if _torch.has_plain_call(module) else "has a call of its own, or is compiled"
-
-
 def answers_so_far() -> dict[int, bool] | None:
-    """Under an activation checkpoint: by a module's id, whether it had to run.
+    """Under an activation checkpoint: by a module's id, whether its call was skipped.
 
     The recomputation must save the tensors that the forward pass did, even if a hook has come or gone since.
     """

@@ -1,7 +1,6 @@
 """The fused forward of a model with a head: its own code, during which the head's linear layers defer their logits."""
 
 import contextlib
-import dataclasses
 import functools
 import threading
 import warnings
@@ -170,7 +169,7 @@ def _without_logits(output: Any) -> Any:
 
 
 def _replace(output: Any, replacement: Callable[[deferred.Logits], Any]) -> Any:
-    if transformers.is_output(output) and dataclasses.is_dataclass(output):
+    if transformers.is_output(output):
         return type(output)(**{name: _replace(value, replacement) for name, value in output.items()})
     if isinstance(output, (Tensor, tuple, list, dict)) and any(
         isinstance(x, deferred.Logits) for x in _torch.leaves(output)

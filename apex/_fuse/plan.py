@@ -137,7 +137,9 @@ class _DryRun(calls.Calls):
 
     def call_as_usual(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(function, nn.Module):
-            raise match.Mismatch(f"its {type(function).__name__} {guards.why_it_must_run(function) or 'is not known'}")
+            raise match.Mismatch(
+                f"its {type(function).__name__} {'has hooks' if _torch.has_hooks(function) else 'is not known'}"
+            )
         raise match.Mismatch(f"it also uses {getattr(function, '__name__', 'something else')}")
 
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

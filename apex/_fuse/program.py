@@ -4,6 +4,8 @@ A step's host time is mostly autograd's and Python's, so a program is planned on
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,18 +19,30 @@ from apex._fuse.steps import Graph, Node, Values
 from apex._ops import backend
 
 _RULES = (rotary.take_in_norms, norm.take_in_casts, residual.take_in_sums, gated.find, linear.take_in_neighbours)
-_OPTION_TYPES = frozenset({int, float, list, tuple, torch.Size})
 
 
 class _Backward(NamedTuple):
     """A node's part in backward, given which of the program's inputs want a gradient."""
 
     position: int
-    step: Any
-    inputs: list[int]
+    backward: Callable[..., Values]
     outputs: list[int]
     wanted: list[bool]
-    absorbs: bool
+    absorbed: int  # the slot whose gradient so far it adds in, or 0
+    targets: list[tuple[int, int]]  # for each wanted gradient, its place among the results and its slot
+
+
+class _Layout(NamedTuple):
+    """Of what a program keeps for backward, as one list: its inputs, then what each node saved."""
+
+    places: list[slice]
+    options: list[int]  # where the things are that are no tensors
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 class Program:
@@ -53,12 +67,20 @@ class Program:
         firsts = {node.inputs[0] for node in self.nodes if isinstance(node.step, (norm.Norm, elementwise.Cast))}
         self.forwarded = sorted(firsts - made)
         self._casts = linear.parameter_casts(graph)
-        self._summed_in_place = linear.shared_inputs(graph) - set(self.outputs + self.forwarded)
+        self._summed_in_place = linear.shared_inputs(graph)
+        self.returned = self.outputs + self.forwarded
         last_reads = {slot: node for node in self.nodes for slot in node.inputs if slot in made - graph.exposed}
         self._forward = [
-            (node.step.forward, node.inputs, node.outputs, [slot for slot, last in last_reads.items() if last is node])
+            (
+                node.step.forward,
+                _picker(node.inputs),
+                node.outputs,
+                [slot for slot, at in last_reads.items() if at is node],
+            )
             for node in self.nodes
         ]
+        self.pick_inputs = _picker(self.inputs)
+        self.layout: _Layout | None = None
         self.plan = functools.cache(self._plan)
 
     def forward(self, values: list[Any], saves: list[Values] | None) -> None:
@@ -68,12 +90,15 @@ class Program:
             _torch.foreach_copy(copies, sources)
             for (slot, _), copy in zip(self._casts, copies, strict=True):
                 values[slot] = copy
-        for forward, inputs, outputs, finished in self._forward:
-            results, saved = forward(*[values[slot] for slot in inputs])
+        for forward, pick, outputs, finished in self._forward:
+            results, saved = forward(*pick(values))
             if saves is not None:
                 saves.append(saved)
-            for slot, result in zip(outputs, results, strict=True):
-                values[slot] = result
+            if len(outputs) == 1:
+                (values[outputs[0]],) = results
+            else:
+                for slot, result in zip(outputs, results, strict=True):
+                    values[slot] = result
             for slot in finished:
                 values[slot] = None
 
@@ -84,28 +109,29 @@ class Program:
             if any(wanted := [slot in live for slot in node.inputs]):
                 live.update(node.outputs)
                 absorbs = node.step.absorbs or node.inputs[0] in self._summed_in_place
-                plan.append(_Backward(position, node.step, node.inputs, node.outputs, wanted, absorbs and wanted[0]))
+                targets = [(at, slot) for at, slot in enumerate(node.inputs) if wanted[at]]
+                absorbed = node.inputs[0] if absorbs and wanted[0] else 0
+                plan.append(_Backward(position, node.step.backward, node.outputs, wanted, absorbed, targets))
         return plan[::-1], live
 
-    def backward(self, plan: list[_Backward], saves: list[Values], given: Sequence[Any]) -> list[Tensor | None]:
+    def backward(self, plan: list[_Backward], saves: list[Values], given: Sequence[Any]) -> Sequence[Tensor | None]:
         grads: list[Any] = [None] * self.size
-        for slot, grad in zip(self.outputs + self.forwarded, given, strict=True):
-            grads[slot] = grad
-        for position, step, inputs, outputs, wanted, absorbs in plan:
+        for slot, grad in zip(self.returned, given, strict=True):
+            if grad is not None:
+                is_written = slot in self._summed_in_place
+                grads[slot] = grad.clone(memory_format=torch.contiguous_format) if is_written else grad
+        for position, backward, outputs, wanted, absorbed, targets in plan:
             of_outputs, is_used = [], False
             for slot in outputs:
                 of_outputs.append(grads[slot])
                 is_used, grads[slot] = is_used or grads[slot] is not None, None
-            if not is_used:
-                continue
-            so_far = None
-            if absorbs:
-                so_far, grads[inputs[0]] = grads[inputs[0]], None
-            results = step.backward(saves[position], of_outputs, wanted, so_far)
-            for slot, wants, grad in zip(inputs, wanted, results, strict=False):
-                if wants and grad is not None:
-                    grads[slot] = grad if grads[slot] is None else elementwise.add(grads[slot], grad)
-        return [grads[slot] for slot in self.inputs]
+            if is_used:
+                so_far, grads[absorbed] = grads[absorbed], None
+                results = backward(saves[position], of_outputs, wanted, so_far)
+                for at, slot in targets:
+                    if (grad := results[at]) is not None:
+                        grads[slot] = grad if grads[slot] is None else elementwise.add(grads[slot], grad)
+        return self.pick_inputs(grads)
 
     def differentiable_backward(self, inputs: Sequence[Any], saves: list[Values], given: Sequence[Any]) -> list[Any]:
         """Computes the outputs again with torch's operators, and differentiates those."""
@@ -116,7 +142,7 @@ class Program:
             for slot, value in zip(self.inputs, inputs, strict=True):
                 values[slot] = value
             run_portably(self.nodes, values, saves)
-        slots = self.outputs + self.forwarded
+        slots = self.returned
         pairs = [(values[slot], grad) for slot, grad in zip(slots, given, strict=True) if grad is not None]
         wants = [getattr(x, "requires_grad", False) for x in inputs]
         wanted = [x for x, is_wanted in zip(inputs, wants, strict=True) if is_wanted]
@@ -149,17 +175,18 @@ class _Fused(torch.autograd.Function):
         saves: list[Values] = []
         program.forward(values, saves)
         ctx.plan, live = program.plan(ctx.needs_input_grad[2:])
-        kept, ctx.places = list(inputs), []
-        for saved in saves:
-            ctx.places.append(slice(len(kept), len(kept) + len(saved)))
-            kept += saved
+        kept = list(itertools.chain(inputs, *saves))
+        if program.layout is None:
+            ends = list(itertools.accumulate(map(len, saves), initial=len(inputs)))
+            options = [at for at, x in enumerate(kept) if not (x is None or isinstance(x, Tensor))]
+            program.layout = _Layout([slice(*pair) for pair in itertools.pairwise(ends)], options)
         # Tensors go through autograd, for its checks and for checkpointing.
-        ctx.program, ctx.options = program, [(at, x) for at, x in enumerate(kept) if type(x) in _OPTION_TYPES]
-        for at, _ in ctx.options:
+        ctx.program, ctx.options = program, [kept[at] for at in program.layout.options]
+        for at in program.layout.options:
             kept[at] = None
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        slots = program.outputs + program.forwarded
+        slots = program.returned
         outputs = tuple([values[slot].detach() for slot in slots])  # a view, or an input, may not be written to
         if not live.issuperset(slots):
             ctx.mark_non_differentiable(*(y for slot, y in zip(slots, outputs, strict=True) if slot not in live))
@@ -170,9 +197,9 @@ class _Fused(torch.autograd.Function):
         program, kept, present = ctx.program, list(ctx.saved_tensors), [grad for grad in given if grad is not None]
         if not present:
             return (None,) * len(ctx.needs_input_grad)
-        for at, option in ctx.options:
+        for at, option in zip(program.layout.options, ctx.options, strict=True):
             kept[at] = option
-        saves: list[Any] = [kept[place] for place in ctx.places]
+        saves: list[Any] = list(map(kept.__getitem__, program.layout.places))
         with backend.without_autocast(present[0]):
             if all(map(backend.backward_on_kernel, present)):
                 return None, None, *program.backward(ctx.plan, saves, given)
@@ -188,7 +215,7 @@ def run(tape: tapes.Tape) -> None:
     program = program_of(tuple(tape.nodes), tuple([handle.slot for handle in handles]))
     values, originals = tape.values, tape.originals
     tape.clear()
-    inputs = [values[slot] for slot in program.inputs]
+    inputs = program.pick_inputs(values)
     if inputs and torch.is_grad_enabled():
         outputs = _apply(program, values[:], *inputs)
         for slot, output in zip(program.outputs, outputs, strict=False):

@@ -10,11 +10,10 @@ from torch import Tensor
 Values = tuple[Any, ...]
 _Step = TypeVar("_Step", bound="Step")
 
-#: Steps are compared by identity, which is quick, so make them with `step`.
-options = dataclass(frozen=True, eq=False)
-
 
 class Step:
+    """A subclass is a frozen dataclass of options. Steps are compared by identity, so make them with `step`."""
+
     #: Whether the outputs share the first input's memory.
     is_view: ClassVar[bool] = False
     #: Whether it gains enough to pay for an autograd node of ours. The gains of a tape must add up to 1.
@@ -27,7 +26,7 @@ class Step:
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> tuple[Values, Values]:
-        """The outputs, and what backward needs."""
+        """The outputs, and what backward needs: in each place always a tensor or None, or never."""
         raise NotImplementedError
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
@@ -35,7 +34,7 @@ class Step:
         raise NotImplementedError
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def step(kind: type[_Step], *arguments: Any) -> _Step:
     return kind(*arguments)
 

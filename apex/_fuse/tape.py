@@ -6,12 +6,13 @@ Its slots hold real tensors and constants, and its nodes say how to fill the res
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from apex import _native, _torch
+from apex import _torch
+from apex._native import KERNEL_DTYPES
 
 #: A step, the slots that it reads, and those that it fills. Slot 0 holds None.
 Node = tuple[Any, tuple[int, ...], tuple[int, ...]]
@@ -97,8 +98,6 @@ for _name in ("view", "reshape", "transpose", "permute", "contiguous", "split", 
 class Tape:
     """A subclass says how the nodes are computed."""
 
-    kernel_dtypes: ClassVar = _native.KERNEL_DTYPES
-
     def __init__(self, device: torch.device) -> None:
         self.device, self.kind = device, device.type
         #: For a tensor that an earlier run also returned: itself, its version then, and what the run returned.
@@ -124,7 +123,7 @@ class Tape:
     def serves(self, tensor: Any) -> bool:
         return (
             type(tensor) in _PLAIN_TYPES
-            and tensor.dtype in self.kernel_dtypes
+            and tensor.dtype in KERNEL_DTYPES
             and tensor.device == self.device
             and tensor.layout is torch.strided
             and not tensor.is_nested
@@ -172,7 +171,13 @@ class Tape:
     def record(
         self, step: Any, inputs: tuple[int, ...], shape: Sequence[int], dtype: torch.dtype, is_ordered: bool = True
     ) -> Pending:
-        return self.pending(self.node(step, inputs)[0], shape, dtype, is_ordered)
+        """`node` and `pending`, for one output."""
+        slot = len(self.values)
+        self.values.append(None)
+        self.nodes.append((step, inputs, (slot,)))
+        result = Pending(self, slot, shape if type(shape) is torch.Size else torch.Size(shape), dtype, is_ordered)
+        self.handles.append(weakref.ref(result))
+        return result
 
     def settle(self, value: Any) -> Any:
         """Runs the tape, and returns `value` with tensors in place of what was pending."""

@@ -238,6 +238,10 @@ class NormUsedAgain(own.PreNorm):
         return self.mixer(normed) + normed
 
 
+def test_a_value_that_layers_share_may_also_be_used_later(device):
+    assert_same_step(*pair(NormUsedAgain(own.Plain, 0.0), device), activations(device))
+
+
 def test_a_norm_that_the_layers_read_narrow_is_still_wide_for_others(device):
     fused, plain = pair(NormUsedAgain(own.Plain, 0.0), device)
     x = activations(device)

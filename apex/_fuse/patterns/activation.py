@@ -1,6 +1,7 @@
 """ReLU, SiLU, the sigmoid and both GELUs, as torch's functions or spelled out in a module."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from apex._fuse import match
-from apex._fuse.steps import Step, Values, options, step
+from apex._fuse.steps import Step, Values, step
 from apex._fuse.tape import Tape, handles, is_ordered
 from apex._ops import activation, dense_passes
 
@@ -56,7 +57,7 @@ def find(subject: match.Subject, x: Any) -> Match:
     return Match(kinds[0], result.dtype, len(calls) > 1)
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Activation(Step):
     gain: ClassVar = 0.5
     kind: int
@@ -68,7 +69,7 @@ class Activation(Step):
         y = dense_passes.activate(x, None, self.kind)
         return (y,), (y if self.kind in activation.KEEPS_OUTPUT else x,)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return dense_passes.backward(grads[0], saved[0].dtype, None, self.kind, saved[0])[:1]
 
 

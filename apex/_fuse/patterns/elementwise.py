@@ -1,18 +1,20 @@
 """Casts, sums, products and dropout: the glue between layers, which other patterns take in where they can."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._fuse.steps import Step, Values, options, step
+from apex._fuse.steps import Step, Values, step
 from apex._fuse.tape import Pending, Tape, handles, is_ordered
+from apex._native import KERNEL_DTYPES
 from apex._ops import dense_passes
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Cast(Step):
     dtype: torch.dtype
 
@@ -22,11 +24,11 @@ class Cast(Step):
     def forward(self, x: Tensor) -> tuple[Values, Values]:
         return (x.to(self.dtype),), ()
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return (grads[0],)
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Add(Step):
     dtypes: tuple[torch.dtype, torch.dtype]
 
@@ -36,11 +38,11 @@ class Add(Step):
     def forward(self, a: Tensor, b: Tensor) -> tuple[Values, Values]:
         return (add(a, b),), ()
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return grads[0], grads[0]
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Multiply(Step):
     dtypes: tuple[torch.dtype, torch.dtype]
 
@@ -50,11 +52,11 @@ class Multiply(Step):
     def forward(self, a: Tensor, b: Tensor) -> tuple[Values, Values]:
         return (a * b,), (b, a)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return tuple(grads[0] * other if wants else None for other, wants in zip(saved, wanted, strict=True))
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Scale(Step):
     """Reads x and a number."""
 
@@ -64,11 +66,11 @@ class Scale(Step):
     def forward(self, x: Tensor, factor: float) -> tuple[Values, Values]:
         return (x * factor,), (factor,)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return (grads[0] * saved[0],)
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Dropout(Step):
     """It draws the same random numbers as ``nn.Dropout``."""
 
@@ -86,7 +88,7 @@ class Dropout(Step):
         y, mask = torch.native_dropout(x, self.rate, True)
         return (y,), (mask,)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return dense_passes.backward(grads[0], grads[0].dtype, None, mask=saved[0], scale=self.scale)[:1]
 
 
@@ -111,7 +113,7 @@ def _to(tape: Tape, x: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     dtype = x.dtype
     for target in (*args, *kwargs.values()):
-        if type(target) is torch.dtype and target in tape.kernel_dtypes:
+        if type(target) is torch.dtype and target in KERNEL_DTYPES:
             dtype = target
         elif type(target) is not torch.device or target != tape.device:
             return NotImplemented

@@ -1,6 +1,7 @@
 """activation(gate) * up, where the two come apart or as the halves of one tensor."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -8,11 +9,11 @@ from torch import Tensor
 from apex._fuse.patterns.activation import Activation
 from apex._fuse.patterns.elementwise import Multiply
 from apex._fuse.patterns.views import Split
-from apex._fuse.steps import Graph, Step, Values, options
+from apex._fuse.steps import Graph, Step, Values
 from apex._ops import gated
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Gated(Step):
     """Reads the gate and the up values, or both as one and then nothing."""
 
@@ -25,7 +26,7 @@ class Gated(Step):
     def forward(self, first: Tensor, up: Tensor | None) -> tuple[Values, Values]:
         return (gated.forward(first, up, self.spec),), (first, up)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return gated.backward(grads[0].to(saved[0].dtype), saved[0], saved[1], self.spec)[:2]
 
 

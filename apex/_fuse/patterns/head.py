@@ -50,7 +50,8 @@ class Term:
 
     def value(self, shape: Sequence[int]) -> Callable[[], Tensor]:
         def compute() -> Tensor:
-            hidden, weight, bias = (x if x is None else x.to(self.dtype) for x in self.checked())
+            operands: list[Any] = [x if x is None else x.to(self.dtype) for x in self.checked()]
+            hidden, weight, bias = operands
             with backend.without_autocast(bias if hidden is None else hidden):
                 return bias.expand(shape) if hidden is None else functional.linear(hidden, weight, bias)
 

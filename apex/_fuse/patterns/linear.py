@@ -5,7 +5,9 @@ share an input sum its gradient in their GEMMs. One kernel undoes the activation
 bias's gradient. A gated activation before a layer is not kept, since its backward kernel can write it again.
 """
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -15,12 +17,12 @@ from torch.nn import functional
 from apex._fuse.patterns.activation import Activation
 from apex._fuse.patterns.elementwise import Dropout, cast_slot
 from apex._fuse.patterns.gated import Gated
-from apex._fuse.steps import Graph, Step, Values, options, step
+from apex._fuse.steps import Graph, Step, Values, step
 from apex._fuse.tape import Tape, handles
 from apex._ops import activation, dense_passes, gated, wide_product
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Linear(Step):
     """Reads x, the weight and the bias; after a gated activation, that one's inputs come first and last."""
 
@@ -50,54 +52,56 @@ class Linear(Step):
         return outputs, (None if self.is_frozen and not self.before else x, weight, up, *saved)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
-        x, weight, up, kept = saved
-        grad, grad_bias = self._backward_after(grads[0], kept, self.bias_dtype if wanted[2] else None)
-        matrix = weight.t() if self.is_transposed else weight
-        shape, grad = (*grad.shape[:-1], matrix.shape[1]), _rows(grad)
-        grad_x = grad_up = grad_weight = None
+        (x, weight, up, kept), (grad,) = saved, grads
+        grad_x = grad_up = grad_weight = grad_bias = None
+        if self.after or wanted[2] or grad.dtype != self.dtype:
+            grad, grad_bias = self._backward_after(grad, kept, self.bias_dtype if wanted[2] else None)
+        matrix, rows = weight.t() if self.is_transposed else weight, grad.flatten(0, -2)
         if self.before:
-            of_product = grad.mm(matrix).view(shape)
-            grad_x, grad_up, x = gated.backward(of_product, x, up, self.before.spec, wanted[1], True)
+            grad_x, grad_up, x = gated.backward(rows.mm(matrix), x, up, self.before.spec, wanted[1], True)
         elif so_far is not None:
-            _rows(grad_x := so_far).addmm_(grad, matrix)
+            (grad_x := so_far).flatten(0, -2).addmm_(rows, matrix)
         elif wanted[0]:
-            grad_x = grad.mm(matrix).view(shape)
+            grad_x = grad.matmul(matrix) if grad.is_contiguous() else rows.mm(matrix).unflatten(0, grad.shape[:-1])
         if wanted[1]:
-            left, right = (_rows(x), grad) if self.is_transposed else (grad, _rows(x))
-            grad_weight = wide_product.product(left.t(), right, self.weight_dtype)
+            left, right = (x.flatten(0, -2), rows) if self.is_transposed else (rows, x.flatten(0, -2))
+            is_wide = self.weight_dtype != self.dtype
+            grad_weight = wide_product.product(left.t(), right, self.weight_dtype) if is_wide else left.t().mm(right)
         return grad_x, grad_weight, grad_bias, grad_up
 
     def _backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         if isinstance(self.after, Dropout):
             return dense_passes.backward(grad, self.dtype, bias_dtype, mask=kept, scale=self.after.scale)
-        if self.after is None and bias_dtype is None and grad.dtype == self.dtype:
-            return grad, None
-        return dense_passes.backward(
-            grad, self.dtype, bias_dtype, self.after.kind if self.after else activation.NONE, kept
-        )
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2)
+        kind = self.after.kind if self.after else activation.NONE
+        return dense_passes.backward(grad, self.dtype, bias_dtype, kind, kept)
 
 
 def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> Any:
     if (x := tape.take(x)) is None or not tape.serves(weight) or not (bias is None or tape.serves(bias)):
         return NotImplemented
-    sizes, shape, bias_dtype = weight.shape, x.shape, None if bias is None else bias.dtype
-    if len(sizes) != 2 or len(shape) < 2:
+    of_bias = (None, None) if bias is None else (bias.shape, bias.dtype)
+    layer, shape = _layer(
+        x.shape, x.dtype, weight.shape, weight.dtype, *of_bias, tape.autocast, is_transposed, weight.requires_grad
+    )
+    if layer is None:
         return NotImplemented
+    inputs = (cast_slot(tape, x, layer.dtype), tape.constant(weight), 0 if bias is None else tape.constant(bias))
+    return tape.record(layer, inputs, shape, layer.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layer(
+    shape: torch.Size, dtype: torch.dtype, sizes: torch.Size, weight_dtype: torch.dtype, bias_shape: torch.Size | None,
+    bias_dtype: torch.dtype | None, autocast: torch.dtype | None, is_transposed: bool, is_trained: bool,
+) -> tuple[Linear | None, torch.Size]:  # fmt: skip
+    """The step and its result's shape. There is none for operands that torch would refuse."""
+    if len(sizes) != 2 or len(shape) < 2 or not (autocast or {weight_dtype, bias_dtype or dtype} == {dtype}):
+        return None, shape
     features, width = (sizes[1], sizes[0]) if is_transposed else sizes
-    dtype = tape.autocast
-    if dtype is None:
-        dtype = x.dtype
-        if weight.dtype != dtype or bias_dtype not in (None, dtype):
-            return NotImplemented
-    if shape[-1] != width or not (bias is None or bias.shape == (features,)):
-        return NotImplemented
-    inputs = (cast_slot(tape, x, dtype), tape.constant(weight), tape.constant(bias))
-    layer = step(Linear, dtype, weight.dtype, bias_dtype, is_transposed, not weight.requires_grad)
-    return tape.record(layer, inputs, (*shape[:-1], features), dtype)
+    if shape[-1] != width or bias_shape not in (None, (features,)):
+        return None, shape
+    layer = step(Linear, autocast or dtype, weight_dtype, bias_dtype, is_transposed, not is_trained)
+    return layer, torch.Size((*shape[:-1], features))
 
 
 @handles(functional.linear)
@@ -111,12 +115,12 @@ def take_in_neighbours(graph: Graph) -> None:
             node.change(before=before.step)
             node.inputs = [before.inputs[0], *node.inputs[1:], before.inputs[1]]
     for after in graph.of_kind(Activation) + graph.of_kind(Dropout):
-        node = graph.private_maker(after.inputs[0], Linear)
-        if node and node.step.after is None:
+        layer = graph.private_maker(after.inputs[0], Linear)
+        if layer and layer.step.after is None:
             # In the later node's place, which keeps the order of the random draws.
-            after.step, after.inputs, taken_in = node.step, node.inputs, after.step
+            after.step, after.inputs, taken_in = layer.step, layer.inputs, after.step
             after.change(after=taken_in)
-            graph.nodes.remove(node)
+            graph.nodes.remove(layer)
 
 
 def parameter_casts(graph: Graph) -> list[tuple[int, torch.dtype]]:

@@ -4,9 +4,11 @@ The variants: with or without the mean, a weight and a bias; a weight that is st
 They may cast in any order. Ours compute in fp32 and round once, to the dtype that the module's own code returns.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from apex import _torch
 from apex._fuse import match
 from apex._fuse.patterns.elementwise import Cast
 from apex._fuse.patterns.views import inverse
-from apex._fuse.steps import Graph, Node, Step, Values, options, step
+from apex._fuse.steps import Graph, Node, Step, Values, step
 from apex._fuse.tape import Tape, handles, is_ordered
 from apex._ops import backend, group_norm, norm, norm_rows
 
@@ -63,7 +65,7 @@ class Match(NamedTuple):
         return _record(tape, self._step(x), x, *self._parameters(module))
 
     def _parameters(self, module: nn.Module) -> tuple[Any, Any]:
-        return self.weight and getattr(module, self.weight), self.bias and getattr(module, self.bias)
+        return self.weight and _torch.tensor_of(module, self.weight), self.bias and _torch.tensor_of(module, self.bias)
 
     def _fits(self, x: Any) -> bool:
         if self.shape is None:
@@ -71,9 +73,13 @@ class Match(NamedTuple):
         return (x.shape[-len(self.shape) :] if self.layout == "last" else x.shape[1:2]) == self.shape
 
     def _step(self, x: Any) -> "Norm":
-        shape = self.shape or (x.shape[-1],)
-        spec = norm_rows.Spec(shape, self.eps, self.centered, x.dtype, self.dtype, True, offset=self.offset)
-        return step(Norm, spec, self.keeps_layout)
+        return _step_of(self, self.shape or (x.shape[-1],), x.dtype)
+
+
+@functools.cache
+def _step_of(found: Match, shape: tuple[int, ...], dtype: torch.dtype) -> "Norm":
+    spec = norm_rows.Spec(shape, found.eps, found.centered, dtype, found.dtype, True, offset=found.offset)
+    return step(Norm, spec, found.keeps_layout)
 
 
 def find(subject: match.Subject, x: Any) -> Match:
@@ -135,10 +141,15 @@ def _confirm(subject: match.Subject, x: Any, layout: Any, shape: tuple[int, ...]
 
 
 def _variants(layout: Any, shape: Any, names: list[str], constants: list[float]) -> list[Match]:
-    roles = {0: [(None, None)], 1: [(*names, None)], 2: [names, names[::-1]]}[len(names)]
+    roles: Any = {0: [(None, None)], 1: [(*names, None)], 2: [names, names[::-1]]}[len(names)]
     is_plain = layout == "groups"
     epsilons = [eps for eps in dict.fromkeys(constants) if eps >= 0]
-    choices = (roles, [True] if is_plain else [True, False], [0.0, 1.0] if names and not is_plain else [0.0], epsilons)
+    choices: Any = (
+        roles,
+        [True] if is_plain else [True, False],
+        [0.0, 1.0] if names and not is_plain else [0.0],
+        epsilons,
+    )
     return [Match(layout, shape, *role, *rest) for role, *rest in itertools.product(*choices)]
 
 
@@ -151,11 +162,12 @@ def _formula(variant: Match, module: Any, x: Tensor, tensors: dict[str, Tensor])
         x = x - x.mean(dims, keepdim=True) if variant.centered else x
         unit = x / (x.square().mean(dims, keepdim=True) + variant.eps).sqrt()
     shape = shape if variant.layout == "last" else (*shape, *[1] * (x.dim() - 2))
-    weight, bias = (name and tensors[name].double().reshape(shape) for name in (variant.weight, variant.bias))
-    return unit * (1 if weight is None else weight + variant.offset) + (0 if bias is None else bias)
+    if variant.weight:
+        unit = unit * (tensors[variant.weight].double().reshape(shape) + variant.offset)
+    return unit + tensors[variant.bias].double().reshape(shape) if variant.bias else unit
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Norm(Step):
     """Reads x, the weight and the bias."""
 
@@ -185,12 +197,12 @@ class Norm(Step):
         )
         return dx.permute(inverse(order)) if order else dx, dweight, dbias
 
-    def _order(self, x: Tensor) -> list[int] | None:
+    def _order(self, x: Tensor) -> tuple[int, ...]:
         """Of the dimensions in memory, where the result is to follow an unusual one."""
         if not self.keeps_layout or x.is_contiguous():
-            return None
-        leading = x.dim() - len(self.spec.shape)
-        return [*sorted(range(leading), key=lambda dim: -x.stride(dim)), *range(leading, x.dim())]
+            return ()
+        strides, leading = x.stride(), x.dim() - len(self.spec.shape)
+        return (*sorted(range(leading), key=lambda dim: -strides[dim]), *range(leading, x.dim()))
 
 
 def _record(tape: Tape, layer: Norm, x: Any, weight: Any, bias: Any) -> Any:

@@ -1,17 +1,18 @@
 """A residual sum and the norm after it, as one kernel each way."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from apex._fuse.patterns.elementwise import Add
 from apex._fuse.patterns.norm import Norm
-from apex._fuse.steps import Graph, Step, Values, options
+from apex._fuse.steps import Graph, Step, Values
 from apex._ops import norm, norm_rows
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class AddNorm(Step):
     """Reads the term that has the sum's dtype, the other, the weight and the bias. Fills the norm and the sum."""
 
@@ -24,7 +25,7 @@ class AddNorm(Step):
     def forward(self, *inputs: Tensor | None) -> tuple[Values, Any]:
         return norm.ADD_NORM.forward(self.spec, *inputs)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Any:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Any:
         return norm.ADD_NORM.backward(self.spec, saved, wanted, *grads)
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from apex._fuse import match
 from apex._fuse.patterns.elementwise import Cast, cast_slot
 from apex._fuse.patterns.norm import Norm
 from apex._fuse.patterns.views import Permute
-from apex._fuse.steps import Graph, Node, Step, Values, options, step
+from apex._fuse.steps import Graph, Node, Step, Values, step
 from apex._fuse.tape import Pending, Tape, is_ordered
 from apex._ops import qk_rotary
 
@@ -24,7 +25,7 @@ _TABLES = {1: ("1sw", "bsw", "sw", "11sw", "b1sw"), 2: ("1sw", "bsw", "sw", "s1w
 class Call(NamedTuple):
     """All that may decide what a call of the function computes."""
 
-    count: int  # of the tensors that turn
+    turning: int  # how many tensors
     width: int
     heads_at: int
     table: str  # its dimensions: b for the batch, s for the sequence, 1 for one, w for the channels
@@ -41,7 +42,7 @@ class Match(NamedTuple):
     dtype: torch.dtype  # of the function's results
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Rotary(Step):
     """Reads q, any k, the tables, and the weights of any norm before the rotation."""
 
@@ -58,45 +59,45 @@ class Rotary(Step):
         layout = (qk_rotary.order_of(q), (q.dtype, q.shape, None if k is None else k.shape))
         return (new_q,) if k is None else (new_q, new_k), (*inputs, *others, *layout)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         *operands, order, (dtype, *shapes) = saved
-        dq, dk = (
-            shape and (operands[2].new_zeros(shape, dtype=dtype) if grad is None else grad.to(dtype))
-            for grad, shape in itertools.zip_longest(grads, shapes)
-        )
+        dq, dk = _dense(grads[0], shapes[0], dtype, operands[2]), _dense(grads[-1], shapes[1], dtype, operands[2])
         results = qk_rotary.backward(dq, dk, *operands, self.spec, order, wanted[4] or wanted[5])  # type: ignore[call-arg]
         return *results[:2], None, None, *results[2:]
 
 
+def _dense(grad: Tensor | None, shape: torch.Size | None, dtype: torch.dtype, beside: Tensor) -> Any:
+    if shape is None:
+        return None
+    if grad is None:
+        return beside.new_zeros(shape, dtype=dtype)
+    return grad if grad.dtype == dtype else grad.to(dtype)
+
+
 def record(tape: Tape, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For any function whose first argument has four dimensions."""
-    count = sum(type(arg) is Pending or isinstance(arg, Tensor) for arg in args[:4]) - 2
-    turning, tables, extras = [tape.take(x) for x in args[:count]], args[count : count + 2], args[count + 2 :]
-    if count < 1 or any(x is None for x in turning) or not all(map(match.is_plain, (*extras, *kwargs.values()))):
+    count = 2 if len(args) > 3 and isinstance(args[3], Tensor) else 1
+    q, k, cos, sin = tape.take(args[0]), tape.take(args[count - 1]), args[count], args[count + 1]
+    if q is None or k is None or not (tape.serves(cos) and tape.serves(sin)) or cos.requires_grad or sin.requires_grad:
         return NotImplemented
-    (cos, sin), q, k = tables, turning[0], turning[-1]
-    if not (tape.serves(cos) and tape.serves(sin)) or cos.requires_grad or sin.requires_grad:
+    extras, dtype, table_dtype, autocast = args[count + 2 :], q.dtype, cos.dtype, tape.autocast
+    if (extras or kwargs) and not match.is_plain((*extras, *kwargs.values())):
         return NotImplemented
-    if (cos.shape, cos.dtype, q.dtype, q.ndim) != (sin.shape, sin.dtype, k.dtype, k.ndim):
+    if cos.shape != sin.shape or table_dtype != sin.dtype or dtype != k.dtype:
         return NotImplemented
-    autocast, helpers = tape.autocast, helpers_of(function)
+    rest = ((dtype, table_dtype), tape.device, autocast, extras, tuple(kwargs.items()))
     for heads_at, table, shape in _layouts(q.shape, k.shape, cos.shape):
-        call = Call(
-            count, q.shape[3], heads_at, table, shape[3], (q.dtype, cos.dtype), tape.device, autocast, extras,
-            tuple(kwargs.items()),
-        )  # fmt: skip
-        found = _match(function, helpers, call)
-        # Where the function would widen its inputs, autocast would narrow them again for attention.
-        if isinstance(found, Match) and (autocast or found.dtype == q.dtype):
-            dtype = autocast if autocast and (type(q) is Pending or q.dtype == autocast) else found.dtype
-            inputs = [cast_slot(tape, x, dtype) for x in turning] + [0] * (2 - count)
-            inputs += [tape.constant(cos.view(shape)), tape.constant(sin.view(shape)), 0, 0]
-            slots = tape.node(step(Rotary, found.spec), tuple(inputs), count)
-            results = [
-                tape.pending(slot, x.shape, dtype, found.spec.contiguous or is_ordered(x))
-                for slot, x in zip(slots, turning, strict=True)
-            ]
-            return results[0] if count == 1 else tuple(results)
+        found = _match(function, helpers_of(function), Call(count, q.shape[3], heads_at, table, shape[3], *rest))
+        if isinstance(found, Match) and (autocast or found.dtype == dtype):
+            # Where the function would widen its inputs, autocast would narrow them again for attention.
+            dtype = autocast if autocast and (type(q) is Pending or dtype == autocast) else found.dtype
+            turning = (cast_slot(tape, q, dtype), cast_slot(tape, k, dtype) if count == 2 else 0)
+            tables = (tape.constant(cos.view(shape)), tape.constant(sin.view(shape)))
+            slots = tape.node(step(Rotary, found.spec), (*turning, *tables, 0, 0), count)
+            new_q = tape.pending(slots[0], q.shape, dtype, found.spec.contiguous or is_ordered(q))
+            if count == 1:
+                return new_q
+            return new_q, tape.pending(slots[1], k.shape, dtype, found.spec.contiguous or is_ordered(k))
     return NotImplemented
 
 
@@ -125,7 +126,7 @@ def helpers_of(function: FunctionType) -> tuple[Any, ...]:
 def _layouts(q: torch.Size, k: torch.Size, table: torch.Size) -> list[tuple[int, str, tuple[int, ...]]]:
     """Each way to read these sizes: where the heads are, the table's dimensions, and its shape among q's."""
     layouts = []
-    for heads_at, names in _TABLES.items():
+    for heads_at, names in _TABLES.items() if len(k) == 4 else ():
         sizes = {"b": q[0], "s": q[3 - heads_at], "1": 1}
         for name in names if (k[0], k[3 - heads_at], k[3]) == (sizes["b"], sizes["s"], q[3]) else ():
             if [sizes[letter] for letter in name[:-1]] == list(table[:-1]):
@@ -152,14 +153,14 @@ def _find(function: FunctionType, call: Call) -> Match:
     shape[3 - call.heads_at] = length
 
     def compare(specs: list[qk_rotary.Spec], x: Tensor, table_dtype: torch.dtype, precision: torch.dtype) -> Any:
-        turning = [x.transpose(1, 2) if call.heads_at == 1 else x for x in (x, x[:, :, :2].flip(1))[: call.count]]
+        turning = [x.transpose(1, 2) if call.heads_at == 1 else x for x in (x, x[:, :, :2].flip(1))[: call.turning]]
         tables = [probes.normal([sizes[letter] for letter in call.table], table_dtype) for _ in range(2)]
         given = [tensor.clone() for tensor in (*turning, *tables)]
         results = match.trace(function, *given, *call.args, **dict(call.kwargs)).result
-        results = (results,) if call.count == 1 else results
+        results = (results,) if call.turning == 1 else results
         if (
             type(results) is not tuple
-            or len(results) != call.count
+            or len(results) != call.turning
             or not all(map(torch.equal, given, turning + tables))
         ):
             raise match.Mismatch("it is no rotary embedding")

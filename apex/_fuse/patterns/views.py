@@ -1,17 +1,19 @@
 """Reshapes, transposes and splits, which a tape records so that they do not end it."""
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from apex._fuse.steps import Step, Values, options, step
+from apex._fuse.steps import Step, Values, step
 from apex._fuse.tape import Pending, Tape, handles
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Reshape(Step):
     """Reads x and the new shape."""
 
@@ -25,11 +27,11 @@ class Reshape(Step):
     def forward(self, *inputs: Any) -> tuple[Values, Values]:
         return self.portable(inputs, None), (inputs[0].shape,)
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return (grads[0].reshape(saved[0]),)
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Permute(Step):
     is_view: ClassVar = True
     order: tuple[int, ...]
@@ -40,11 +42,11 @@ class Permute(Step):
     def forward(self, x: Tensor) -> tuple[Values, Values]:
         return (x.permute(self.order),), ()
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         return (grads[0].permute(inverse(self.order)),)
 
 
-@options
+@dataclass(frozen=True, eq=False)
 class Split(Step):
     """Of the last dimension."""
 
@@ -57,13 +59,14 @@ class Split(Step):
     def forward(self, x: Tensor) -> tuple[Values, Values]:
         return x.split_with_sizes(self.sizes, -1), ()
 
-    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: None) -> Values:
+    def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
         some = next(grad for grad in grads if grad is not None)
         parts = zip(grads, self.sizes, strict=True)
         return (torch.cat([some.new_zeros(*some.shape[:-1], size) if g is None else g for g, size in parts], -1),)
 
 
-def inverse(order: Sequence[int]) -> list[int]:
+@functools.cache
+def inverse(order: tuple[int, ...]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 
 
@@ -72,20 +75,23 @@ def _is_open(x: Any) -> bool:
     return type(x) is Pending and x.value is None
 
 
-def _integers(args: tuple[Any, ...]) -> list[int] | None:
+def _integers(args: tuple[Any, ...]) -> tuple[int, ...] | None:
     numbers = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
-    return list(numbers) if {int} == set(map(type, numbers)) else None
+    return tuple(numbers) if {int} == set(map(type, numbers)) else None
 
 
 def _reshape(method: str, tape: Tape, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs or not _is_open(x) or (shape := _integers(args)) is None:
-        return NotImplemented
-    count, known = x.shape.numel(), math.prod(shape)
-    if known < 0 and -1 in shape:
-        shape[shape.index(-1)] = count // -known
-    if math.prod(shape) != count or min(shape) < 0:
+    if kwargs or not _is_open(x) or (sizes := _integers(args)) is None or (shape := _resolve(x.shape, sizes)) is None:
         return NotImplemented
     return tape.record(step(Reshape, method), (x.slot, tape.constant(shape)), shape, x.dtype, x.is_ordered)
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve(old: torch.Size, sizes: tuple[int, ...]) -> torch.Size | None:
+    count, known, shape = old.numel(), math.prod(sizes), list(sizes)
+    if known < 0 and -1 in shape:
+        shape[shape.index(-1)] = count // -known
+    return torch.Size(shape) if math.prod(shape) == count and min(shape) >= 0 else None
 
 
 @handles(Tensor.view)
@@ -109,17 +115,24 @@ def _contiguous(tape: Tape, x: Any, *args: Any, **kwargs: Any) -> Any:
 def _permute(tape: Tape, x: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or not _is_open(x) or (order := _integers(args)) is None or sorted(order) != list(range(len(x.shape))):
         return NotImplemented
-    return tape.record(step(Permute, tuple(order)), (x.slot,), [x.shape[dim] for dim in order], x.dtype, False)
+    return tape.record(step(Permute, order), (x.slot,), [x.shape[dim] for dim in order], x.dtype, False)
 
 
 @handles(Tensor.transpose)
 def _transpose(tape: Tape, x: Any, *args: Any, **kwargs: Any) -> Any:
-    rank = len(x.shape)
-    if kwargs or len(args) != 2 or not all(type(dim) is int and -rank <= dim < rank for dim in args):
+    if kwargs or not _is_open(x) or len(args) != 2 or not (type(args[0]) is type(args[1]) is int):
         return NotImplemented
-    (first, second), order = args, list(range(rank))
+    swap, shape = _swap(x.shape, *args)
+    return NotImplemented if swap is None else tape.record(swap, (x.slot,), shape, x.dtype, False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _swap(shape: torch.Size, first: int, second: int) -> tuple[Permute | None, torch.Size]:
+    order = list(range(len(shape)))
+    if not all(-len(shape) <= dim < len(shape) for dim in (first, second)):
+        return None, shape
     order[first], order[second] = order[second], order[first]
-    return _permute(tape, x, order)
+    return step(Permute, tuple(order)), torch.Size([shape[dim] for dim in order])
 
 
 def _split(tape: Tape, x: Any, sizes: Sequence[int], dim: Any) -> Any:

@@ -24,7 +24,12 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def most_rows(classes: int, features: int) -> int:
-    """Of a chunk, by default. With as many rows as features, it takes the memory of the weight."""
+    """Of a chunk, by default. With as many rows as features, it takes the memory of the weight.
+
+    A model twice as wide as the least chunk has activations beside which the largest one is small.
+    """
+    if features >= 2 * _LEAST_ROWS:
+        return _MOST_ROWS
     return min(_MOST_ROWS, round_up(max(_LEAST_ROWS, features, _FEW_PRODUCTS // classes), ROW_MULTIPLE))
 
 

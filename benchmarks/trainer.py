@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import apex
+from apex.optimizers import FusedAdam
 from benchmarks import measure
 from benchmarks.training_step.workloads import WORKLOADS, Workload, build_batch, build_model
 
@@ -29,10 +30,10 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.perf_counter())  # Trainer waits for each step's loss, so the host cannot run ahead
 
 
-def milliseconds(workload: Workload, options: dict[str, Any] | None) -> float:
+def milliseconds(workload: Workload, options: dict[str, Any] | None, device: str = "cuda") -> float:
     gc.collect()
     torch.cuda.empty_cache()
-    model, batch, clock = build_model(workload, "cuda"), build_batch(workload, "cpu"), Clock()
+    model, batch, clock = build_model(workload, device), build_batch(workload, "cpu"), Clock()
     if options is not None:
         apex.fuse(model, **options)
     rows = [{"input_ids": row, "attention_mask": torch.ones_like(row), "labels": row} for row in batch["input_ids"]]
@@ -43,12 +44,20 @@ def milliseconds(workload: Workload, options: dict[str, Any] | None) -> float:
             per_device_train_batch_size=len(rows),
             max_steps=steps,
             bf16=workload.dtype == torch.float32,
-            optim="adamw_torch_fused" if options is None else "adamw_apex_fused",
+            optim="adamw_torch_fused",
+            use_cpu=device == "cpu",
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
         )
-        transformers.Trainer(model, arguments, train_dataset=rows * steps, callbacks=[clock]).train()
+        optimizer = (
+            None
+            if options is None
+            else FusedAdam(model.parameters(), arguments.learning_rate, moment_dtype=workload.dtype)
+        )
+        transformers.Trainer(
+            model, arguments, train_dataset=rows * steps, callbacks=[clock], optimizers=(optimizer, None)
+        ).train()
     return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(clock.times[WARM_UP_STEPS - 1 :]))
 
 

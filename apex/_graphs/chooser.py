@@ -32,6 +32,8 @@ PATIENCE = 256
 ATTEMPTS = 8
 
 _running = threading.local()
+#: Watching and capturing patch classes for a while, so threads take turns.
+_observing = threading.Lock()
 
 
 class Call(NamedTuple):
@@ -127,17 +129,20 @@ class Chooser:
         # The first kind is most likely the only one, so it is watched sooner.
         is_frequent = self._recent.count(self._recent[-1]) >= (2 if self._calls == 2 else 3)
         is_wanted = is_frequent and self._calls >= self._eager_until.get(kind, 0)
-        if not is_wanted and not any(each.key[0] == kind for each in self.recordings):
+        if not is_wanted and not any(each.kind == kind for each in self.recordings):
             return self._run_eagerly(call)
         now = self._read_state()
-        if recording := self._find((kind, now), call):
+        if recording := self._find(kind, now, call):
             return self._replay(recording, call)
-        if not is_wanted or not self._has_place():
+        if not is_wanted or not self._has_place() or not _observing.acquire(blocking=False):
             return self._run_eagerly(call)
-        findings = self._findings.get(kind)
-        if findings and findings.state == now and not findings.are_spent and self.is_complete(findings):
-            return self._capture(kind, findings, call)
-        return self._watch(kind, now, call)
+        try:
+            findings = self._findings.get(kind)
+            if findings and findings.state == now and not findings.are_spent and self.is_complete(findings):
+                return self._capture(kind, findings, call)
+            return self._watch(kind, now, call)
+        finally:
+            _observing.release()
 
     def _read_state(self) -> Hashable | None:
         if self._snapshot is None:
@@ -148,9 +153,9 @@ class Chooser:
             self.forget()
         return now
 
-    def _find(self, key: Hashable, call: Call) -> Recording | None:
+    def _find(self, kind: Hashable, now: Hashable, call: Call) -> Recording | None:
         answers: dict[str, bool] = {}
-        for recording in [each for each in self.recordings if each.key == key]:
+        for recording in [each for each in self.recordings if each.kind == kind and each.state == now]:
             if state.fingerprint(recording.strangers) != recording.fingerprint:
                 self.forget()
                 return None
@@ -184,7 +189,7 @@ class Chooser:
         recording.last_call = self._calls
         recording.replays += 1
         if recording.replays == ATTEMPTS:
-            self._attempts.pop(recording.key[0], None)
+            self._attempts.pop(recording.kind, None)
         with torch.no_grad():
             for place, tensor in zip(recording.inputs, call.inputs, strict=True):
                 place.copy_(tensor)
@@ -210,7 +215,9 @@ class Chooser:
         elif self._snapshot is None or self.members.ids() - known:  # so this call was not seen whole
             self.release()
             self._findings.clear()
-            self._snapshot = state.Snapshot(call.function, self.members)
+            self._snapshot = state.Snapshot(
+                [call.function, *filter(callable, (*call.args, *call.kwargs.values()))], self.members
+            )
         elif findings.device is None:
             _put(self._eager_until, kind, self._calls + PATIENCE)
         elif reason := findings.refusal or self._side_effect(before):
@@ -258,7 +265,7 @@ class Chooser:
             reason = Refusal("it takes a new tensor from elsewhere at each call; pass that as an argument")
         reason = reason or self._side_effect(findings.state)
         del recorder
-        recording.key, findings.are_spent = (kind, findings.state), True
+        recording.kind, recording.state, findings.are_spent = kind, findings.state, True
         self.recordings.append(recording)
         result = self._replay(recording, call)  # whatever the reason, it is right for this call
         pool.Pool.trim()

@@ -30,7 +30,7 @@ def enable(model: nn.Module) -> None:
     disable(model)
     for module in model.modules():
         if module is model or isinstance(getattr(type(module), "base_model_prefix", None), str):
-            module.__class__ = _with_graphs(type(module))
+            _swap_class(module)
 
 
 def disable(model: nn.Module) -> None:
@@ -48,8 +48,12 @@ def class_without_graphs(kind: type) -> Any:
 def blank(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
     """Pickles of models with graphs name this function, so it must keep its name and place."""
     model = make(*args)
-    model.__class__ = _with_graphs(type(model))
+    _swap_class(model)
     return model
+
+
+def _swap_class(module: Any) -> None:
+    module.__class__ = _with_graphs(module.__class__)
 
 
 @functools.cache
@@ -59,7 +63,7 @@ def _with_graphs(base: Any) -> type:
             return base.forward(self, *args, **kwargs)
         return _graphs_of(self).call(functools.partial(base.forward, self), args, kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         kind, graphs = type(self), vars(self).pop(_GRAPHS, None)
         self.__class__ = base
         try:

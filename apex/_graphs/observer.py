@@ -60,8 +60,11 @@ class Observer(TorchFunctionMode):
     def on_grad(self, access: Function, leaf: Tensor, *assigned: Tensor | None) -> Any:
         raise NotImplementedError
 
-    def on_question(self, formula: Formula, ask: Callable[[], Any]) -> Any:
-        """A read on the host that is the same at every call, or is a yes or no that follows from the inputs."""
+    def on_question(self, formula: Formula) -> Any:
+        """A read on the host that is the same at every call, or a yes or no that follows from the inputs.
+
+        Returns the answer, or None to have the tensor read.
+        """
         raise NotImplementedError
 
     def on_wait(self, reason: str) -> None:
@@ -134,7 +137,8 @@ class Observer(TorchFunctionMode):
             formula = self.origins.formula(func, args, kwargs)
             is_yes_or_no = name in _QUESTIONS or (name == "item" and args[0].dtype == torch.bool)
             if formula and (is_yes_or_no or not formula.reads_inputs):
-                return self.on_question(formula, functools.partial(func, *args, **kwargs))
+                answer = self.on_question(formula)
+                return func(*args, **kwargs) if answer is None else answer
             self.on_wait(READS_VALUE)
         elif _is_shaped_by_data(name, operands, len(args) + len(kwargs)) and self.is_on_device(operands[0]):
             self.on_wait(SHAPE_FROM_DATA)

@@ -169,7 +169,13 @@ class Pool:
                 self._open.redraws, origin.is_redrawn = origin, True
             set_state(state, *args, **kwargs)
 
-        with replaced(torch.cuda, "get_rng_state", save), replaced(torch.cuda, "set_rng_state", restore):
+        def seed(_: int) -> None:
+            raise refusal.here("seeds the random generator, which a replay would not; do that outside the step")
+
+        with contextlib.ExitStack() as stack:
+            stand_ins = {"get_rng_state": save, "set_rng_state": restore, "manual_seed": seed, "manual_seed_all": seed}
+            for name, function in stand_ins.items():
+                stack.enter_context(replaced(torch.cuda, name, function))
             yield
 
 

@@ -24,6 +24,7 @@ from apex._graphs.pool import Pool
 from apex._graphs.questions import Formula, Question
 from apex._graphs.refusal import Refusal
 from apex._graphs.watch import Findings, call_method
+from apex._ops import ignored_rows
 
 # transformers takes a capture for a trace, and then builds a full mask instead of looking at the batch.
 _MASK_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
@@ -52,7 +53,9 @@ class Recording:
     fingerprint: Any = None
     #: What an entry keeps for itself.
     extra: Any = None
-    key: Hashable = None
+    #: The arguments and settings, and the Python state, that it was captured under.
+    kind: Hashable = None
+    state: Hashable = None
     last_call: int = 0
     replays: int = 0
 
@@ -79,16 +82,19 @@ class Recorder(Observer):
         self._leaves = {id(each): each for each in (*self.parameters, *copies)}
         self._places: dict[int, Tensor] = {}  # by leaf, the alias of its gradient
         self._read: dict[int, tuple[Tensor, Tensor]] = {}
+        # At a replay these may only have been zeroed, so later graphs must leave their memory alone.
+        self._dropped: list[Tensor | None] = []
         self._after_graph: list[Action] = []
+        self._input_versions = list(map(questions.version, copies))
         self._versions = list(map(questions.version, self.parameters))
         self._has_used_gradients = False
         self._announcements: list[_Announcement] = []
+        self._may_share_unused = False
         self._undo = contextlib.ExitStack()
         self._refusal: Refusal | None = None
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        versions = list(map(questions.version, self.inputs))
         with self._undo as undo:
             undo.enter_context(gradients.stand_ins(self.parameters))
             for module in filter(None, map(sys.modules.get, _MASK_MODULES)):
@@ -96,6 +102,7 @@ class Recorder(Observer):
                     undo.enter_context(members.replaced(module, "is_tracing", lambda tensor=None: False))
             for ddp in self.members.of_kind(DistributedDataParallel):  # so that a `no_sync` inside the step shows
                 undo.enter_context(members.replaced(ddp, "require_backward_grad_sync", True))
+            undo.enter_context(members.replaced(ignored_rows.capture, "guarantees", self._guarantees))
             with self.pool.session():
                 self.pool.begin()
                 with self.observing():
@@ -104,7 +111,9 @@ class Recorder(Observer):
             if self._refusal:  # the step caught it
                 raise self._refusal
         recording = self.recording
-        recording.written = [at for at, each in enumerate(self.inputs) if questions.version(each) != versions[at]]
+        recording.written = [
+            at for at, each in enumerate(self.inputs) if questions.version(each) != self._input_versions[at]
+        ]
         for tensor in self.inputs:
             tensor.grad = None
             tensor.requires_grad_(False)
@@ -195,6 +204,7 @@ class Recorder(Observer):
         delivery = self.take_backward(backward)
         for announcement in self._announcements:
             announcement.reached = [leaf for leaf in delivery.leaves if isinstance(leaf, Tensor)]
+        self._may_share_unused |= any(each.ddp.find_unused_parameters for each in self._announcements)
         self._announcements.clear()
         if delivery.leaves:
             self.recording.actions.append(self.deliver(delivery))
@@ -208,18 +218,20 @@ class Recorder(Observer):
         if assigned and assigned[0] is None:
             calls = self._after_graph if self._has_used_gradients else self.recording.first_calls
             calls.append(functools.partial(setattr, leaf, "grad", None))
-            self._drop_gradients([leaf], keep_read=True)
+            self._drop_gradients([leaf])
         elif assigned and assigned[0] is not leaf.grad:
             self._refuse("replaces a gradient; change it in place")
         elif key in self._places:
             self._read[key] = leaf, self._places[key]
         else:
+            if leaf.requires_grad and self._may_share_unused:
+                self._refuse("reads a gradient that another rank may supply; clip with FusedAdam's max_grad_norm")
             self._has_used_gradients = True
             self.recording.without_grad.append(leaf)
         return None if assigned else leaf.grad
 
-    def on_question(self, formula: Formula, ask: Callable[[], Any]) -> Any:
-        if any(questions.version(each) for each in self.inputs) and formula.reads_inputs:
+    def on_question(self, formula: Formula) -> Any:
+        if formula.reads_inputs and self._has_changed_inputs():
             self._refuse("asks about an input after one was changed in place; change a copy")
         with self.between_graphs():
             answer = formula(self.inputs)
@@ -241,6 +253,14 @@ class Recorder(Observer):
             blank = function(source.new_empty(0), *args[1:], **kwargs).new_empty(source.shape)
         return function(*args, **kwargs) if blank.is_cpu else blank.fill_(source.item())
 
+    def _guarantees(self, test: Function, *args: Any) -> bool:
+        with self.paused():
+            formula = self.origins.formula(test, args, {})
+            return formula is not None and not self._has_changed_inputs() and self.on_question(formula)
+
+    def _has_changed_inputs(self) -> bool:
+        return list(map(questions.version, self.inputs)) != self._input_versions
+
     def _alias(self, tensor: Tensor) -> Tensor:
         return self.pool.alias(tensor) if self.is_on_device(tensor) else tensor.detach()
 
@@ -251,7 +271,7 @@ class Recorder(Observer):
     def _end_graph(self) -> None:
         if graph := self.pool.end():
             places = list(self._read.values())
-            self.recording.actions.append(gradients_around(places, graph) if places else graph)
+            self.recording.actions.append(_with_gradients(places, graph) if places else graph)
         before, self._versions = self._versions, list(map(questions.version, self.parameters))
         if changed := [
             each for each, old, new in zip(self.parameters, before, self._versions, strict=True) if old != new
@@ -262,13 +282,10 @@ class Recorder(Observer):
         self._after_graph = []
         self._read = {key: pair for key, pair in self._read.items() if key in self._places}
 
-    def _drop_gradients(self, leaves: list[Tensor], keep_read: bool = False) -> None:
+    def _drop_gradients(self, leaves: list[Tensor]) -> None:
         for leaf in leaves:
             if self._places.pop(id(leaf), None) is not None:
-                if keep_read:  # the open graph may have read it, so its memory must last as long
-                    self._undo.callback(lambda grad=leaf.grad: None)
-                else:
-                    self._read.pop(id(leaf), None)
+                self._dropped.append(leaf.grad)
                 leaf.grad = None
 
     def _fetch_products(self, involved: list[Any]) -> None:
@@ -280,7 +297,7 @@ class Recorder(Observer):
                 self.recording.actions.append(functools.partial(_fetch, place, optimizer, name))
 
 
-def gradients_around(places: list[tuple[Tensor, Tensor]], graph: Action) -> Action:
+def _with_gradients(places: list[tuple[Tensor, Tensor]], graph: Action) -> Action:
     def replay() -> None:
         with gradients.borrowed(places):
             graph()

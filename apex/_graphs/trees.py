@@ -15,6 +15,7 @@ from apex._graphs.refusal import Refusal
 
 TENSORS = (Tensor, nn.Parameter)
 CONSTANTS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+_NEVER_LEAVES = frozenset(CONSTANTS) - {float}
 _DEPTH = 10  # objects may refer to themselves
 
 
@@ -76,7 +77,8 @@ def convert(tree: Any, change: Callable[[Any], Any], leaf: Any = Tensor, depth: 
     if isinstance(tree, dict):
         result = copy.copy(tree)
         for name, item in tree.items():
-            result[name] = convert(item, change, leaf, depth - 1)
+            if type(item) not in _NEVER_LEAVES:  # most of a cache's fields need no call
+                result[name] = convert(item, change, leaf, depth - 1)
         return result
     if has_fields(tree):
         fields = convert(vars(tree), change, leaf, depth - 1)

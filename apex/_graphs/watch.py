@@ -116,8 +116,8 @@ class Watch(Observer):
         self._has_used_gradients |= not assigned
         return access(leaf) if access.__name__ != "__set__" else access(leaf, *assigned)
 
-    def on_question(self, formula: Formula, ask: Callable[[], Any]) -> Any:
-        return ask()
+    def on_question(self, formula: Formula) -> None:
+        return None
 
     def on_wait(self, reason: str) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -5,6 +5,8 @@ worth it. The number itself is never guessed: without it, all rows are kept.
 """
 
 import ctypes
+import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,6 +20,14 @@ _SHARE_FOR_MOVING, _SHARE_FOR_WAITING = 1 / 8, 1 / 4
 _LEAST_WORK = 1 << 34
 # For how many calls one batch that was worth a wait makes the head wait.
 _PATIENCE = 32
+
+
+class _Capture(threading.local):
+    #: While apex captures a graph: whether `test(*args)` holds, and will be checked before every replay.
+    guarantees: Callable[..., bool] | None = None
+
+
+capture = _Capture()
 
 
 class Count:
@@ -34,6 +44,10 @@ class Count:
     def wait(self) -> int:
         if self._arrival is not None:
             self._arrival.synchronize()
+        return self.last()
+
+    def last(self) -> int:
+        """For a caller that has waited for the whole GPU since."""
         return self._value.value
 
 
@@ -48,7 +62,7 @@ _history: dict[tuple[torch.device, torch.Size], tuple[Count, int]] = {}
 def rows_to_keep(labels: Tensor, ignore_index: int, weight: Tensor) -> int | None:
     """A number of rows that holds all that count, or None where all had better be kept."""
     if not _may_read(labels):
-        return None
+        return None if torch.compiler.is_compiling() else _rows_in_a_graph(labels, ignore_index, weight)
     rows, is_on_gpu = labels.numel(), backend.is_on_gpu(labels)
     least_skipped = max(rows * _SHARE_FOR_MOVING, _LEAST_WORK / max(weight.numel(), 1) if is_on_gpu else 1)
     if rows < least_skipped:
@@ -59,6 +73,19 @@ def rows_to_keep(labels: Tensor, ignore_index: int, weight: Tensor) -> int | Non
         return None
     kept = round_up(count.wait(), ROW_MULTIPLE if is_on_gpu else 1)
     return kept if rows - kept >= least_skipped else None
+
+
+def _rows_in_a_graph(labels: Tensor, ignore_index: int, weight: Tensor) -> int | None:
+    """Each number needs a graph of its own, so there is just one: a quarter, which holds a masked language model's."""
+    previous, _ = _history.get((weight.device, weight.shape), (None, 0))
+    if capture.guarantees is None or previous is None or previous.last() > previous.rows // 4:
+        return None
+    kept = round_up(max(labels.numel() // 4, 1), ROW_MULTIPLE)
+    return kept if kept < labels.numel() and capture.guarantees(_count_is_at_most, labels, ignore_index, kept) else None
+
+
+def _count_is_at_most(labels: Tensor, ignore_index: int, rows: int) -> bool:
+    return bool((labels != ignore_index).sum() <= rows)
 
 
 def _is_worth_a_wait(count: Count, weight: Tensor) -> bool:

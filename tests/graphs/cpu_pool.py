@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apex._graphs import pool
+from apex._ops import ignored_rows
 
 
 def _view(tensor, storage):
@@ -113,10 +114,15 @@ class CpuPool(TorchDispatchMode):
         return result
 
 
+def _may_read(labels):
+    return not CpuPool.is_open
+
+
 @contextlib.contextmanager
 def graphs_on(device):
     with contextlib.ExitStack() as stack:
         if torch.device(device).type == "cpu":
             stack.enter_context(mock.patch.object(pool, "Pool", CpuPool))
             stack.enter_context(mock.patch.object(torch.cuda, "is_current_stream_capturing", CpuPool.is_capturing))
+            stack.enter_context(mock.patch.object(ignored_rows, "_may_read", _may_read))
         yield

@@ -1,10 +1,14 @@
 """What cannot be captured gives one message, and trains as if apex.capture were not there."""
 
+import collections
+import functools
+import itertools
 import random
 import types
 import warnings
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -96,10 +100,27 @@ def test_after_the_optimizer_has_stepped(device, case):
     assert_graphs_still_work(device)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random.Random(0).random,
+        lambda: functools.partial(lambda generator: generator.random(), random.Random(0)),
+        lambda: functools.partial(lambda generator: generator.random(), numpy.random.default_rng(0)),
+        lambda: functools.partial(lambda numbers: next(numbers), itertools.count()),
+    ],
+)
+def test_numbers_from_a_source_on_the_host(device, make):
+    def program(capture):
+        source = make()
+        return list(map(capture(lambda x: x * source()), batches(device, 12)))
+
+    assert_one_message(program, "`source`")
+
+
 def test_a_batch_that_is_fetched_inside_is_not_lost(device):
     def program(capture):
-        model, source = network(device), iter(batches(device, 8))
-        step = capture(lambda: model(next(source)).detach())
+        model, source = network(device), collections.deque(batches(device, 8))
+        step = capture(lambda: model(source.popleft()).detach())
         return [step() for _ in range(8)]
 
     assert_one_message(program, "pass that as an argument", replays=1)
@@ -114,6 +135,18 @@ def test_a_variable_that_always_changes(device):
         return results
 
     assert_one_message(program, "`x` keeps changing")
+
+
+def test_a_scheduled_rate_that_the_step_reads_itself(device):
+    def program(capture):
+        optimizer = FusedAdam(network(device).parameters())
+        step, results = capture(lambda x: x * optimizer.param_groups[0]["lr"]), []
+        for x in batches(device, 12):
+            optimizer.param_groups[0]["lr"] *= 2
+            results.append(step(x))
+        return results
+
+    assert_one_message(program, "lr.* keeps changing")
 
 
 def test_a_result_that_is_differentiated_outside(device):
@@ -154,19 +187,23 @@ def test_an_argument_that_is_changed(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["argument", "result", "layer drop"])
-def test_tensors_on_the_cpu(case):
+@pytest.mark.parametrize("case", ["argument", "result", "layer drop", "seed"])
+def test_what_only_a_gpu_shows(case):
     def program(capture):
         model = network("cuda")
 
         @capture
         def step(x):
+            if case == "seed":
+                torch.manual_seed(1)
             y = model(x.cuda()).detach()
             return y.cpu() if case == "result" else -y if case == "layer drop" and torch.rand([]) < 0.5 else y
 
         return [step(x) for x in batches("cpu" if case == "argument" else "cuda", 7)]
 
-    assert_one_message(program, {"argument": "before the call", "result": "outside", "layer drop": "random"}[case])
+    assert_one_message(
+        program, {"argument": "before the call", "result": "outside", "layer drop": "random", "seed": "seeds"}[case]
+    )
 
 
 def test_the_steps_own_error_is_raised_and_graphs_go_on(device):

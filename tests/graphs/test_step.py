@@ -176,7 +176,8 @@ def test_gradients_that_the_program_keeps_stay_as_they_were(device):
     compare(program, replays=7, captures=2)
 
 
-def test_two_models_and_optimizers(device):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_two_models_and_optimizers(device, set_to_none):
     def program(capture):
         maker, critic = nn.Linear(8, 8).to(device), network(device)
         first, second = FusedAdam(maker.parameters()), FusedAdam(critic.parameters())
@@ -184,10 +185,10 @@ def test_two_models_and_optimizers(device):
         @capture
         def step(x):
             fake = maker(torch.randn_like(x))
-            second.zero_grad()
             (critic(x).mean() - critic(fake.detach()).mean()).backward()
             second.step()
-            first.zero_grad()
+            second.zero_grad(set_to_none)
+            first.zero_grad(set_to_none)
             critic.requires_grad_(False)
             critic(fake).mean().backward()
             critic.requires_grad_(True)
@@ -267,15 +268,15 @@ class Options:
 
 def test_variables_that_the_function_names(device):
     def program(capture):
-        model, options, table = network(device), Options(), {"shift": 0.0}
+        model, options, table = network(device), Options(), {"loss": {"shift": 0.0}}
         optimizer, x, power = FusedAdam(model.parameters()), batches(device, 1)[0], 2
 
-        def loss_of(y):
-            return (y + table["shift"]).pow(power).mean() * options.weight
+        def loss_of(y, given):
+            return (y + table["loss"]["shift"]).pow(power).mean() * given.weight
 
         @capture
         def step():
-            loss = loss_of(model(x))
+            loss = loss_of(model(x), options)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -283,13 +284,38 @@ def test_variables_that_the_function_names(device):
 
         losses = []
         for options.step in range(30):  # which the function does not name
-            power, table["shift"] = (4 if options.step > 5 else 2), float(options.step > 11)
+            power, table["loss"]["shift"] = (4 if options.step > 5 else 2), float(options.step > 11)
             options.weight = 0.5 if options.step > 17 else 1.0
             x = x * 2 if options.step == 24 else x.add_(0.1)
             losses.append(step())
         return losses
 
     compare(program, replays=18)
+
+
+TEMPERATURE = 1.0
+
+
+class Cooling(nn.Module):
+    offset = 0.0
+
+    def forward(self, x):
+        return self.cooled(x) + self.offset
+
+    def cooled(self, x):
+        return x / TEMPERATURE
+
+
+def test_globals_and_class_attributes_that_a_module_reads(device, monkeypatch):
+    def program(capture):
+        step, results = capture(nn.Sequential(Cooling()).forward), []
+        for number, x in enumerate(batches(device, 15)):
+            monkeypatch.setitem(globals(), "TEMPERATURE", 1.0 if number < 5 else 0.5)
+            monkeypatch.setattr(Cooling, "offset", float(number >= 10))
+            results.append(step(x))
+        return results
+
+    compare(program, replays=9)
 
 
 @dataclasses.dataclass

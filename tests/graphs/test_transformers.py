@@ -1,7 +1,9 @@
 """Models of transformers: their attention masks, their caches and their trainer."""
 
 import contextlib
+import copy
 import functools
+import pickle
 from unittest import mock
 
 import pytest
@@ -9,8 +11,9 @@ import torch
 from torch.nn import functional
 
 import apex
+from apex._ops import backend, ignored_rows
 from apex.optimizers import FusedAdam
-from tests.graphs.runs import compare, with_graphs
+from tests.graphs.runs import compare, counting, with_graphs
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -42,6 +45,8 @@ def batch(device, number, form):
     if form == "padded":
         mask = (positions >= (number % 4 + 1 if is_special else 0)).long()
         return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    if form == "masked":
+        return {"input_ids": tokens, "labels": tokens.masked_fill(positions > (9 if is_special else number % 3), -100)}
     if form == "packed":
         packed = positions % (number % 4 + 3 if is_special else 12)
         return {"input_ids": tokens, "position_ids": packed, "labels": tokens, "use_cache": False}
@@ -113,6 +118,18 @@ def test_features(device, feature, whole_step):
     training(make, device, "plain", whole_step, count=6)(replays=3)
 
 
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_sparse_batch_leaves_rows_out_and_a_full_one_loses_none(device, whole_step, monkeypatch):
+    monkeypatch.setattr(ignored_rows, "_LEAST_WORK", 0)
+    monkeypatch.setattr(ignored_rows, "ROW_MULTIPLE", 8)
+    monkeypatch.setattr(ignored_rows, "_history", {})
+    monkeypatch.setattr(backend, "is_on_gpu", lambda x: x.is_cuda or not x.is_floating_point())
+    plain, kept = ignored_rows._rows_in_a_graph, []
+    monkeypatch.setattr(ignored_rows, "_rows_in_a_graph", lambda *args: kept.append(plain(*args)) or kept[-1])
+    training(lambda: build("bert", device), device, "masked", whole_step)(replays=7, captures=2)
+    assert kept == [8, None]
+
+
 def test_the_cache_of_a_replayed_forward_is_the_callers(device):
     def program(enable):
         model, caches = enable(build("llama", device)), []
@@ -137,6 +154,24 @@ def test_a_loop_that_calls_the_backbone_and_has_a_head_of_its_own(device):
         return [param.grad for param in model.parameters()]
 
     compare(program, with_graphs, replays=3, tolerance=TOLERANCE)
+
+
+def test_fuse_turns_graphs_on_and_off_and_copies_keep_them(device):
+    model = build("llama", device)
+    report = apex.fusion_report(model)
+    assert apex.fusion_report(apex.fuse(model, graphs=True)) == report
+
+    def replays_of(model):
+        with counting("_replay") as replays:
+            for number in range(4):
+                model(**batch(device, number, "plain")).loss.backward()
+        return len(replays)
+
+    assert replays_of(model) == 1
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert replays_of(duplicate) == 1
+        assert apex.fusion_report(duplicate) == report
+    assert replays_of(apex.fuse(model)) == 0
 
 
 @pytest.mark.parametrize("mixed", [False, True])

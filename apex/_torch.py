@@ -409,7 +409,9 @@ keeps_graph = _private(
 _saving_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks", _finds_checkpoint)
 #: A view that autograd takes for a tensor of its own.
 untracked_view = _private("torch.ops.aten._unsafe_view.default", lambda view: not is_view(view(torch.ones(2), [2])))
-_has_kernel = _private("torch._C._dispatch_has_kernel_for_dispatch_key", lambda _: autocast_widens("aten::layer_norm"))
+_has_kernel = _private(
+    "torch._C._dispatch_has_kernel_for_dispatch_key", lambda has: has("aten::layer_norm", "AutocastCUDA")
+)
 
 
 def current_checkpoint() -> Any:
@@ -440,7 +442,7 @@ def _swaps(swap: Any) -> bool:
     (leaf * 3).backward()
     swap(leaf, other)
     doubled.backward()
-    return leaf.item() == 1 and leaf.grad == 2 and other.grad == 3
+    return bool(leaf.item() == 1 and leaf.grad == 2 and other.grad == 3)
 
 
 def _counts_uses(_: Any) -> bool:

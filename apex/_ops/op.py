@@ -99,8 +99,9 @@ class Op:
         #: The body of `forward` for a public ``autograd.Function`` with arguments of its own. See `gradients`.
         self.record = record
         methods = {"forward": record, "backward": backward_of_many if has_many_outputs else backward_of_one}
-        self._function: Any = type(name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
-        self.portable = portable or self._function.apply
+        function: Any = type(name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
+        self._function = function
+        self.portable = portable or function.apply
         self._quick_apply = _torch.quick_apply(self._function)
 
     # These two run at every call, so they pass their arguments on unopened, and neither calls the other.

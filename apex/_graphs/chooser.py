@@ -73,10 +73,11 @@ class Chooser:
         self.recordings: list[Recording] = []
         self._pool: pool.Pool | None = None
         self._snapshot: state.Snapshot | None = None
+        self._given: list[Function] = []  # as arguments; their variables count too
         self._culprit = "a variable"
         self._calls = 0
         self._recent: collections.deque[int] = collections.deque(maxlen=WINDOW)
-        self._findings: dict[Hashable, Findings] = {}
+        self._findings: dict[tuple[Hashable, Hashable], Findings] = {}  # by kind and state
         self._attempts: dict[Hashable, int] = {}
         self._eager_until: dict[Hashable, float] = {}
         self._said: set[str] = set()
@@ -121,7 +122,7 @@ class Chooser:
 
     def forget(self) -> None:
         self.release()
-        self.members, self._snapshot = Members(), None
+        self.members, self._snapshot, self._given = Members(), None, []
         self._findings.clear()
 
     def _choose(self, kind: Hashable, call: Call) -> Any:
@@ -137,8 +138,8 @@ class Chooser:
         if not is_wanted or not self._has_place() or not _observing.acquire(blocking=False):
             return self._run_eagerly(call)
         try:
-            findings = self._findings.get(kind)
-            if findings and findings.state == now and not findings.are_spent and self.is_complete(findings):
+            findings = self._findings.get((kind, now))
+            if findings and not findings.are_spent and self.is_complete(findings):
                 return self._capture(kind, findings, call)
             return self._watch(kind, now, call)
         finally:
@@ -210,21 +211,21 @@ class Chooser:
         watch = Watch(pool.Pool.device_type, self.members, call.inputs)
         result = self.watch(watch, call)
         findings = watch.findings
+        given = [each for each in (*call.args, *call.kwargs.values()) if callable(each) and each not in self._given]
         if findings.device and (reason := obstacle(self.members)):
             self._refuse(kind, reason)
-        elif self._snapshot is None or self.members.ids() - known:  # so this call was not seen whole
+        elif self._snapshot is None or given or self.members.ids() - known:  # so this call was not seen whole
             self.release()
             self._findings.clear()
-            self._snapshot = state.Snapshot(
-                [call.function, *filter(callable, (*call.args, *call.kwargs.values()))], self.members
-            )
+            self._given += given
+            self._snapshot = state.Snapshot([call.function, *self._given], self.members)
         elif findings.device is None:
             _put(self._eager_until, kind, self._calls + PATIENCE)
         elif reason := findings.refusal or self._side_effect(before):
             self._refuse(kind, reason)
         else:
             findings.state = before
-            _put(self._findings, kind, findings)
+            _put(self._findings, (kind, before), findings)
         return result
 
     def _side_effect(self, before: Hashable) -> Refusal | None:
@@ -277,7 +278,7 @@ class Chooser:
     def _refuse(self, kind: Hashable, reason: Refusal, calls: float = PATIENCE) -> None:
         _put(self._eager_until, kind, self._calls + calls)
         self._attempts.pop(kind, None)
-        self._findings.pop(kind, None)
+        self._findings = {key: findings for key, findings in self._findings.items() if key[0] != kind}
         self._say(reason)
 
     def _say(self, reason: Refusal) -> None:
@@ -294,7 +295,7 @@ def _size(tensors: list[Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-def _put(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def _put(table: dict[Any, Any], key: Hashable, value: Any) -> None:
     """Sets an entry, and drops the oldest of too many."""
     table[key] = value
     if len(table) > 2 * LIMIT:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from apex import _torch
 from apex._graphs import chooser, gradients, pool, trees
 from apex._graphs.chooser import Call
-from apex._graphs.recorder import Action, Delivery, Recorder, Recording
+from apex._graphs.recorder import Action, Recorder, Recording
 from apex._graphs.refusal import Refusal
 from apex._graphs.watch import Findings, Watch
 
@@ -97,7 +97,8 @@ class _Backward(NamedTuple):
     #: Where the graph reads the gradients of the results, by their numbers.
     seeds: dict[int, Tensor]
     actions: list[Action]
-    delivery: Delivery
+    #: By a leaf's place among the inputs and the parameters.
+    grads: dict[int, gradients.Gradient]
     #: By result.
     is_differentiable: list[bool]
     parameters: list[Tensor]
@@ -149,7 +150,10 @@ class _ModelGraphs(chooser.Chooser):
                 places = dict(zip(numbers, map(recorder.pool.alias, seeds), strict=True))
             with torch.autocast(recorder.device_type, enabled=False):
                 delivery = recorder.take_backward(lambda: torch.autograd.backward(roots, seeds))
-        recording.extra = _Backward(places, recording.actions, delivery, is_differentiable, parameters)
+        order = {id(each): place for place, each in enumerate(parameters, len(call.inputs))}
+        leaves = (leaf if isinstance(leaf, int) else order[id(leaf)] for leaf in delivery.leaves)
+        grads = dict(zip(leaves, delivery.gradients, strict=True))
+        recording.extra = _Backward(places, recording.actions, grads, is_differentiable, parameters)
         recording.actions = forward
 
     def replay(self, recording: Recording, call: Call) -> Any:
@@ -190,11 +194,10 @@ class _Pass:
             place.copy_(seeds[number])
         for action in backward.actions:
             action()
-        found = {}
-        for source, gradient in zip(backward.delivery.leaves, backward.delivery.gradients, strict=True):
-            leaf = leaves[source] if isinstance(source, int) else source
-            found[id(leaf)] = self.graphs.loans.lend(leaf, gradient)
-        return [found.pop(id(leaf), None) for leaf in leaves]
+        grads: list[Tensor | None] = [None] * len(leaves)
+        for place, gradient in backward.grads.items():
+            grads[place] = self.graphs.loans.lend(leaves[place], gradient)
+        return grads
 
     def _recompute(self, seeds: dict[int, Tensor]) -> Sequence[Tensor | None]:
         """For a second backward, a differentiable one, or one through other results: the forward runs again."""

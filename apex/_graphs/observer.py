@@ -42,6 +42,8 @@ class Observer(TorchFunctionMode):
         self.origins = Origins(inputs)
         #: The tensors that the call used, but neither made nor was given.
         self.strangers: dict[int, Tensor] = {}
+        #: The ids of the tensors whose `.data` was taken.
+        self.exposed: set[int] = set()
         self.is_paused = False
         self._made = {id(tensor): weakref.ref(tensor) for tensor in inputs}
         self._thread = threading.get_ident()
@@ -68,7 +70,7 @@ class Observer(TorchFunctionMode):
         raise NotImplementedError
 
     def on_wait(self, reason: str) -> None:
-        """Just before an operator that waits for the device."""
+        """Just before an operator that no graph can hold, mostly because it waits for the device."""
         raise NotImplementedError
 
     def on_operator(self, function: Function, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
@@ -77,7 +79,7 @@ class Observer(TorchFunctionMode):
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         def notice(member: Any) -> None:
-            if self._is_own_thread():
+            if not torch.compiler.is_compiling() and self._is_own_thread():
                 self.on_member(member)
 
         def zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -126,7 +128,13 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_compiling() or self.is_paused or not self._is_own_thread():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__") and getattr(func.__self__, "__name__", "") == "grad":
+        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__", "__delete__") else None
+        if attribute == "data":  # what is written through it leaves the tensor's version as it was
+            self.origins.forget(args[0])
+            self.exposed.add(id(args[0]))
+            if name == "__set__" and args[0].data_ptr() != args[1].data_ptr():
+                self.on_wait("gives a tensor other memory; change it in place, with `copy_`")
+        elif attribute == "grad":
             grad = self.on_grad(func, args[0], *([None] if name == "__delete__" else args[1:]))
             self.note_made(grad)
             return grad

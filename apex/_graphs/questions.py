@@ -87,7 +87,7 @@ class Origins:
         name = function.__name__
         if result is None or name == "data_ptr" or (name.endswith("_") and not name.endswith("__")):
             for tensor in operands[: 1 if isinstance(result, Tensor) else None]:  # kernels write without a new version
-                self._known.pop(id(tensor), None)
+                self.forget(tensor)
         elif (
             type(result) is Tensor
             and name.strip("_") in _PURE
@@ -96,6 +96,9 @@ class Origins:
             and (formula := self.formula(function, args, kwargs))
         ):
             self._remember(result, formula)
+
+    def forget(self, tensor: Tensor) -> None:
+        self._known.pop(id(tensor), None)
 
     def _remember(self, tensor: Tensor, formula: Formula) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), version(tensor), formula

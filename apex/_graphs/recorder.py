@@ -5,6 +5,8 @@ Nothing runs while it records, so a capture that fails has changed no weight, gr
 
 import contextlib
 import functools
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -110,10 +112,9 @@ class Recorder(Observer):
                 self._end_graph()
             if self._refusal:  # the step caught it
                 raise self._refusal
-        recording = self.recording
-        recording.written = [
-            at for at, each in enumerate(self.inputs) if questions.version(each) != self._input_versions[at]
-        ]
+            if any(leaf.grad is not None and key not in self._places for key, leaf in self._leaves.items()):
+                raise Refusal("its backward is called out of sight, as by compiled code; compile only the model")
+        self.recording.written = self._changed_inputs()
         for tensor in self.inputs:
             tensor.grad = None
             tensor.requires_grad_(False)
@@ -231,7 +232,7 @@ class Recorder(Observer):
         return None if assigned else leaf.grad
 
     def on_question(self, formula: Formula) -> Any:
-        if formula.reads_inputs and self._has_changed_inputs():
+        if formula.reads_inputs and self._changed_inputs():
             self._refuse("asks about an input after one was changed in place; change a copy")
         with self.between_graphs():
             answer = formula(self.inputs)
@@ -256,10 +257,11 @@ class Recorder(Observer):
     def _guarantees(self, test: Function, *args: Any) -> bool:
         with self.paused():
             formula = self.origins.formula(test, args, {})
-            return formula is not None and not self._has_changed_inputs() and self.on_question(formula)
+            return formula is not None and not self._changed_inputs() and self.on_question(formula)
 
-    def _has_changed_inputs(self) -> bool:
-        return list(map(questions.version, self.inputs)) != self._input_versions
+    def _changed_inputs(self) -> list[int]:
+        pairs = enumerate(zip(self.inputs, self._input_versions, strict=True))
+        return [at for at, (each, before) in pairs if questions.version(each) != before or id(each) in self.exposed]
 
     def _alias(self, tensor: Tensor) -> Tensor:
         return self.pool.alias(tensor) if self.is_on_device(tensor) else tensor.detach()
@@ -273,9 +275,7 @@ class Recorder(Observer):
             places = list(self._read.values())
             self.recording.actions.append(_with_gradients(places, graph) if places else graph)
         before, self._versions = self._versions, list(map(questions.version, self.parameters))
-        if changed := [
-            each for each, old, new in zip(self.parameters, before, self._versions, strict=True) if old != new
-        ]:
+        if changed := list(itertools.compress(self.parameters, map(operator.ne, before, self._versions))):
             # An optimizer's master weights follow a parameter by its version.
             self.recording.actions.append(functools.partial(torch.autograd.graph.increment_version, changed))
         self.recording.actions += self._after_graph

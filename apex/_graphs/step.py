@@ -52,7 +52,7 @@ class _StepGraphs(chooser.Chooser):
         elif any(isinstance(value, float) for value in found):
             watch.refuse(Refusal("it returns a Python float, which a replay would repeat; return tensors"))
         elif not watch.findings.has_backward and any(tensor.requires_grad for tensor in found):
-            cure = "call `backward` inside the step, detach the result, or use apex.fuse(model, graphs=True)"
+            cure = "call `backward` in the step and outside compiled code, or detach it, or use apex.fuse(graphs=True)"
             watch.refuse(Refusal(f"it returns a tensor that is yet to be differentiated; {cure}"))
         return result
 

@@ -91,6 +91,10 @@ def input_gradient(model, x, number):
     return x.grad
 
 
+def parameter_as_argument(model, x, number):
+    model(x, weight=model.body[4].bias)["loss"].sum().backward()
+
+
 def returned_gradients(model, x, number):
     return torch.autograd.grad(model(x)["loss"], list(model.body.parameters()))
 
@@ -111,7 +115,15 @@ def under_autocast(model, x, number):
 
 
 TURNS = [plain, accumulating, evaluating, two_forwards, no_backward, backward_twice, another_result]
-TURNS += [second_derivative, input_gradient, returned_gradients, changed_in_place, frozen_later, under_autocast]
+TURNS += [
+    second_derivative,
+    input_gradient,
+    parameter_as_argument,
+    returned_gradients,
+    changed_in_place,
+    frozen_later,
+    under_autocast,
+]
 
 
 @pytest.mark.parametrize("turn", TURNS)

@@ -51,6 +51,7 @@ CASES = {
     "counter": (count, r"changes `.*steps`, and Python does not replay"),
     "random": (lambda c: c.loss.detach() * random.random(), "random numbers on the CPU"),
     "float": (lambda c: c.optimizer.param_groups[0]["lr"], "returns a Python float"),
+    "new memory": (lambda c: setattr(c.x, "data", c.x + 1), r"test_refusals.py:\d+ .*other memory"),
     "new gradient": (zero_by_hand, r"test_refusals.py:\d+ .*replaces a gradient"),
 }
 
@@ -175,6 +176,23 @@ def test_a_gradient_from_an_earlier_call(device):
         return model[0].weight.grad, model.state_dict()
 
     assert_one_message(program, "zero_grad")
+
+
+def test_a_backward_that_cannot_be_seen(device):
+    def program(capture):
+        model = network(device)
+
+        @capture
+        def step(x):
+            loss = model(x).square().mean()
+            with torch._C.DisableTorchFunction():
+                loss.backward()
+
+        for x in batches(device, 6):
+            step(x)
+        return model[0].weight.grad
+
+    assert_one_message(program, "out of sight")
 
 
 def test_an_argument_that_is_changed(device):

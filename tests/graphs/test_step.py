@@ -345,6 +345,35 @@ def test_arguments_of_every_form(device):
     compare(program, replays=8, captures=2)
 
 
+def test_modes_that_take_turns_and_functions_as_arguments(device):
+    def program(capture):
+        model, factor, results = network(device, dropout=0.5), 1.0, []
+        step = capture(lambda x, loss_of: loss_of(model(x.data.mul_(2))).detach())
+        losses = [torch.sum, lambda y: y.mean() * factor]
+        for number, x in enumerate(batches(device, 28)):
+            model.train(number % 2 == 0)
+            factor = 1.0 if number < 22 else 2.0
+            results.append((step(x, losses[number >= 10]), x))
+        return results
+
+    compare(program, replays=12)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*runs without a CUDA graph")
+@pytest.mark.parametrize("compiled", ["model", "step"])
+def test_with_torch_compile(compiled):
+    def program(capture):
+        torch.compiler.reset()
+        model = network("cuda")
+        forward = torch.compile(model, backend="aot_eager") if compiled == "model" else model
+        step = plain_step(forward, FusedAdam(model.parameters(), lr=0.01))
+        step = capture(torch.compile(step, backend="aot_eager") if compiled == "step" else step)
+        return [step(x) for x in batches("cuda", 8)], model.state_dict()
+
+    compare(program, replays=4 if compiled == "model" else 0, tolerance=1e-5)
+
+
 def test_one_tensor_given_twice_is_another_kind_of_call(device):
     def program(capture):
         step = capture(lambda a, b: a - b)

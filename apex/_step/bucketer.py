@@ -24,7 +24,8 @@ from apex._ops import collectives
 
 
 class _OnDevice(Protocol):
-    device: torch.device
+    @property
+    def device(self) -> torch.device: ...
 
 
 B = TypeVar("B", bound=_OnDevice)

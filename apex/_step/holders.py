@@ -41,6 +41,7 @@ def refuse(who: str, optimizer: Any, cure: str = _USE_A_SCALER) -> None:
         raise RuntimeError(f"{who} cannot reach the gradients, which {holder.owner} takes out of .grad; {cure}")
 
 
+@_torch.disable_compiler
 def refuse_clipping(who: str, params: Sequence[Tensor]) -> None:
     for holder in of(params):
         if holder.is_holding:

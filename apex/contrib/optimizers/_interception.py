@@ -38,12 +38,14 @@ def _owners(params: Iterable[Tensor]) -> list[tuple[Listener, list[Tensor]]]:
     return [(optimizer, own) for optimizer in living if optimizer is not None and (own := optimizer._own(params))]
 
 
+@_torch.disable_compiler
 def _zero_grad(plain: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
     plain(module, *args, **kwargs)
     for optimizer, params in _owners(module.parameters()):
         optimizer._forget_gradients_of(params)
 
 
+@_torch.disable_compiler
 def _unscale(plain: Callable[..., None], grad_scaler: Any, optimizer: Any) -> None:
     scaler = Scaler.given(grad_scaler, optimizer)
     if scaler is None or not scaler.is_ready:

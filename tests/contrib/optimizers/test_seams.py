@@ -86,6 +86,26 @@ def switch_to_an_ordinary_optimizer():
     assert (weight.tolist(), old.grad_norm().item()) == ([-1, -1], pytest.approx(2**0.5))
 
 
+def compile_the_loop():
+    network, other = twin_networks(layers=1)
+    optimizer = DistributedFusedAdam(network.parameters())
+
+    @torch.compile(backend="eager")
+    def clip_and_zero(clipped):
+        nn.utils.clip_grad_norm_(clipped.parameters(), 1.0)
+        network.zero_grad()
+
+    network(torch.ones(6)).sum().backward()
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        clip_and_zero(network)
+    clip_and_zero(other)
+    assert optimizer.grad_norm() == 0
+
+
+def test_compiled_code_reaches_the_optimizer_too(processes):
+    processes.run(1, compile_the_loop)
+
+
 def refuse_changed_groups():
     first, second = make_params(rank_device(), shapes=[(4,), (4,)])
     optimizer = DistributedFusedAdam([{"params": [first]}, {"params": [second], "lr": 0.0}])

@@ -23,7 +23,7 @@ def is_swapped(module: nn.Module) -> bool:
 
 def swap(module: Any) -> None:
     kept = _kept_forwards(module)
-    module.__class__ = fused(type(module))
+    module.__class__ = fused(module.__class__)
     vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
 
 

@@ -50,6 +50,8 @@ def obstacle(model: nn.Module) -> str | None:
     """What can be seen without a step of why the loss will not be fused."""
     if vars(model).get(SKIPS) == "never":
         return "keep_logits is set"
+    if transformers.is_taken_over(model):
+        return "TRL computes it, with a chunked head of its own"
     head = head_of(model)
     if not _layers_of(head):
         return f"its head is a {type(head).__name__}, which has no plain nn.Linear; {_OWN_LOSS}"

@@ -63,7 +63,7 @@ def _parse(filename: str, text: str) -> _Source:
     except (SyntaxError, ValueError):
         return _Source(set(), {})
     definitions = {
-        (node.name, min(part.lineno for part in (node, *node.decorator_list))): node
+        (node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])): node
         for node in _statements(tree)
         if isinstance(node, ast.FunctionDef)
     }
@@ -89,7 +89,7 @@ def _obstacle(definition: ast.FunctionDef) -> str | None:
         for description, kinds in _OPAQUE.items():
             if isinstance(node, kinds):
                 return description
-        name = getattr(node, "attr", None) or getattr(node, "id", "")
+        name = str(getattr(node, "attr", None) or getattr(node, "id", ""))
         if name.startswith("__") and not name.endswith("__"):
             return f"the private name {name}"
         if isinstance(node, ast.Name) and name in _FRAME_READERS:

@@ -138,6 +138,12 @@ def overrides(kind: Any) -> dict[str, Any]:
     return {"loss_function": stock.getter(loss_function)}
 
 
+def is_taken_over(model: nn.Module) -> bool:
+    """TRL from 1.10 on gives a model a forward with a chunked head of its own, which accelerate may then wrap."""
+    forwards = (vars(model).get(name) for name in ("forward", "_original_forward"))
+    return any(getattr(forward, "__globals__", {}).get("__name__", "").startswith("trl.") for forward in forwards)
+
+
 def has_own_loss(model: nn.Module) -> bool:
     return hasattr(model, "_loss_function")
 

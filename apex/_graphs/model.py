@@ -190,8 +190,8 @@ class _Pass:
         if seeds.keys() != backward.seeds.keys():
             self.graphs.forget()
             return self._recompute(seeds)
-        for number, place in backward.seeds.items():
-            place.copy_(seeds[number])
+        for number, seed in backward.seeds.items():
+            seed.copy_(seeds[number])
         for action in backward.actions:
             action()
         grads: list[Tensor | None] = [None] * len(leaves)

@@ -1,6 +1,7 @@
 """The GEMMs of a head, whose products hidden·Wᵀ + b exist one chunk of rows at a time."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -71,9 +72,9 @@ def sweep(
     return [grad_hidden, *(None if total is None else total[:classes] for total in (grad_weight, grad_bias))]
 
 
-def _column_sums(matrix: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _column_sums(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if backend.on_kernel(matrix):
-        return dense_passes.backward(matrix, matrix.dtype, dtype)[1]
+        return cast(Tensor, dense_passes.backward(matrix, matrix.dtype, dtype)[1])
     return matrix.sum(0, dtype=dtype)
 
 

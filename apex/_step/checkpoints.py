@@ -147,7 +147,8 @@ def checks_of(owner: str, live: Group, number: int) -> Iterator[Callable[..., No
     reads_values = "wd_mult" not in live
 
     def check(name: str, key: str, *args: Any, **kwargs: Any) -> None:
-        check_tensor(owner, f"{key} of {name}", *args, **kwargs | {"reads_values": reads_values})
+        kwargs["reads_values"] = reads_values
+        check_tensor(owner, f"{key} of {name}", *args, **kwargs)
 
     return (functools.partial(check, name_of(live, number, position)) for position in range(len(live["params"])))
 

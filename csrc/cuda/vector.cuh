@@ -99,6 +99,12 @@ struct Vector {
     for (int i = 0; i < kWords; ++i) words[i] = sizeof(T) == 4 ? old.words[i ^ 1] : __byte_perm(words[i], 0, 0x1032);
   }
 
+  // Makes the compiler widen it afresh, where it would keep twice the registers from an earlier pass.
+  __device__ __forceinline__ void keep_packed() {
+    APEX_UNROLL
+    for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  }
+
   // For a vector of bytes.
   __device__ __forceinline__ bool is_set(int element) const { return words[element / 4] & 0xffu << element % 4 * 8; }
 };

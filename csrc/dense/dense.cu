@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/activation.cuh"
+#include "cuda/chain.cuh"
 #include "cuda/column_sums.cuh"
 #include "cuda/status.cuh"
 #include "cuda/vector.cuh"
@@ -79,15 +80,21 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const Problem prob
   }
 }
 
-// Without an activation it needs fewer registers, so that more blocks keep loads in flight.
-template <class T, class Access, bool kActivated>
-__global__ void __launch_bounds__(kThreads, kActivated ? 2 : 3)
+// What backward does besides its sums. The less it does, the more blocks keep loads in flight.
+enum class Work { kActivation, kConversion, kNothing };
+
+template <class T, class Access, Work kWork>
+__global__ void __launch_bounds__(kThreads, kWork == Work::kActivation   ? 2
+                                            : kWork == Work::kConversion ? 3
+                                                                         : 4)
     backward_kernel(const Problem problem, const Gradients gradients) {
   constexpr int kSize = Access::kSize;
   static_assert(kMaxLanes * kSize <= kThreads, "write_column_sums gives each column a thread");
+  constexpr bool kActivated = kWork == Work::kActivation;
   using Mask = Vector<uint8_t, kSize>;
   const Strip<Access> strip(problem);
-  const bool is_masked = !kActivated && gradients.mask;
+  const bool is_masked = kWork == Work::kConversion && gradients.mask;
+  if (gradients.of_bias.data) admit_next_kernel();
   float sums[kSize] = {};
   for (int64_t first = strip.first_row; strip.exists && first < problem.rows; first += strip.tile_step) {
     Access loaded_grads[kRowsInFlight] = {}, loaded_saved[kRowsInFlight] = {};
@@ -110,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, kActivated ? 2 : 3)
         loaded_saved[k].unpack(saved);
         apply_slope<T>(problem.activation, saved, strip.bias, grads);
         Access::of(grads).store(static_cast<T*>(gradients.of_product.data) + offset);
-      } else if (gradients.of_product.data) {
+      } else if (kWork == Work::kConversion) {
         // A product, as in torch, so that a dropped infinity still shows as NaN.
         APEX_UNROLL
         for (int i = 0; i < kSize; ++i) grads[i] *= !is_masked ? 1.0f : masks[k].is_set(i) ? gradients.scale : 0.0f;
@@ -123,6 +130,13 @@ __global__ void __launch_bounds__(kThreads, kActivated ? 2 : 3)
   if (!gradients.of_bias.data) return;
   const int64_t start = int64_t{blockIdx.x} * blockDim.x * kSize;
   write_column_sums(sums, problem.columns - start, gradients.partials + blockIdx.y * problem.columns + start);
+}
+
+template <class T, class Access>
+auto backward_kernel_for(const Problem& problem, const Gradients& gradients) {
+  if (problem.activation != Activation::kNone) return &backward_kernel<T, Access, Work::kActivation>;
+  return gradients.of_product.data ? &backward_kernel<T, Access, Work::kConversion>
+                                   : &backward_kernel<T, Access, Work::kNothing>;
 }
 
 template <class T>
@@ -167,10 +181,8 @@ Status backward(const Problem& problem, const Gradients& gradients, Stream strea
   const auto cuda_stream = static_cast<cudaStream_t>(stream);
   dispatch(problem.dtype, [&](auto zero) {
     using T = decltype(zero);
-    auto kernel = plan.packed ? backward_kernel<T, Packed<T>, true> : backward_kernel<T, Vector<T, 1>, true>;
-    if (problem.activation == Activation::kNone) {
-      kernel = plan.packed ? backward_kernel<T, Packed<T>, false> : backward_kernel<T, Vector<T, 1>, false>;
-    }
+    const auto kernel = plan.packed ? backward_kernel_for<T, Packed<T>>(problem, gradients)
+                                    : backward_kernel_for<T, Vector<T, 1>>(problem, gradients);
     kernel<<<plan.blocks, plan.threads, 0, cuda_stream>>>(problem, gradients);
   });
   if (gradients.of_bias.data) {

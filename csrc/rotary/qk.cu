@@ -1,12 +1,12 @@
 // A thread keeps to eight channels, in a few heads of one token at a time, so that they share its table entries and
-// weights. The lanes of a head lie along the block's x. Partners are read a second time, which L1 serves.
+// weights. The lanes of a head lie along the block's x. Partners are read a second time, which L1 serves; but under a
+// norm a head lies within a warp, and whole runs of partners come by shuffles.
 #include <algorithm>
 
 #include "cuda/chain.cuh"
 #include "cuda/column_sums.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/rows.cuh"
 #include "cuda/status.cuh"
-#include "cuda/vector.cuh"
 #include "rotary/qk.h"
 
 namespace apex::rotary {
@@ -116,6 +116,28 @@ struct Lane {
     APEX_UNROLL
     for (float& gain : gains) gain += problem.offset;
   }
+
+  // The partners of a packed run, from the lane that holds them. A lane that does not rotate gets its own run back.
+  template <class T>
+  __device__ __forceinline__ void exchange(Vector<T, kSize> run, Values& values) const {
+    if (problem.adjacent) {
+      run.swap_neighbours();
+    } else {
+      const int source = rotates() ? partner(0) / kSize : threadIdx.x;
+      APEX_UNROLL
+      for (uint32_t& word : run.words) word = __shfl_sync(kAllLanes, word, source, blockDim.x);
+    }
+    run.unpack(values);
+  }
+};
+
+// Where an item's heads lie in one tensor.
+template <class T>
+struct HeadsAt {
+  T* first;
+  int64_t step;
+
+  __device__ __forceinline__ T* operator[](int k) const { return first + k * step; }
 };
 
 // A few heads of one token: `head`, and those at multiples of `head_step` after it.
@@ -123,9 +145,11 @@ struct Item {
   unsigned sample, position, head, head_step;
 
   template <class T>
-  __device__ __forceinline__ T* in(const Heads& heads, int k) const {
-    return static_cast<T*>(heads.data) + sample * heads.batch_stride + position * heads.position_stride +
-           head * heads.head_stride + k * (head_step * heads.head_stride);
+  __device__ __forceinline__ HeadsAt<T> in(const Heads& heads) const {
+    const int64_t offset = sample * heads.batch_stride + position * heads.position_stride + head * heads.head_stride;
+    int64_t step = head_step * heads.head_stride;
+    asm("" : "+l"(step));  // or the compiler would repeat this product for every access
+    return {static_cast<T*>(tile_at(heads.data, offset, sizeof(T))), step};
   }
 };
 
@@ -138,8 +162,8 @@ __device__ __forceinline__ void read_factors(const Lane<kPacked>& lane, const It
   visit(problem.table_dtype, [&](auto zero) {
     using Entry = const decltype(zero);
     const Item token = {item.sample, item.position, 0, 0};
-    lane.read_table(token.in<Entry>(problem.cosines, 0), false, kept);
-    lane.read_table(token.in<Entry>(problem.sines, 0), problem.backward, taken);
+    lane.read_table(token.in<Entry>(problem.cosines).first, false, kept);
+    lane.read_table(token.in<Entry>(problem.sines).first, problem.backward, taken);
   });
   APEX_UNROLL
   for (int i = 0; i < kSize; ++i) taken[i] *= lane.leads(i) != (problem.backward != problem.negated) ? -1.0f : 1.0f;
@@ -152,87 +176,144 @@ __device__ __forceinline__ float dot(const Values& a, const Values& b) {
   return total;
 }
 
-// Turns the gradient of the norm's output into that of its input x, and adds to the weight's.
-__device__ __forceinline__ void undo_norm(float eps, float per_channel, const Values& x, const Values& gains,
-                                          Values& grads, Values& weight_sums) {
-  Values weighted;
-  APEX_UNROLL
-  for (int i = 0; i < kSize; ++i) weighted[i] = grads[i] * gains[i];
-  const float2 sums = warp_reduce(float2{dot(x, x), dot(x, weighted)}, Sum{}, blockDim.x);
-  const float rstd = rsqrtf(fmaf(sums.x, per_channel, eps)), along = sums.y * per_channel * rstd;
-  APEX_UNROLL
-  for (int i = 0; i < kSize; ++i) {
-    const float unit = x[i] * rstd;
-    weight_sums[i] = fmaf(grads[i], unit, weight_sums[i]);
-    grads[i] = rstd * fmaf(-unit, along, weighted[i]);
+// Sums each along a head. Done side by side, the shuffles hide each other's latency.
+template <int kCount>
+__device__ __forceinline__ void sum_over_lanes(float (&sums)[kCount]) {
+#pragma unroll 1
+  for (int distance = blockDim.x / 2; distance > 0; distance /= 2) {
+    APEX_UNROLL
+    for (float& sum : sums) sum += shuffle_xor(sum, distance);
   }
 }
 
 // With a norm, every thread of a warp must come here, whether or not its item exists.
 template <class T, Mode kMode, bool kPacked>
 __device__ __forceinline__ void do_item(const Lane<kPacked>& lane, const Side& side, const Item& item, bool exists,
-                                        float per_channel, Values& weight_sums) {
+                                        float per_channel, const Values& gains, Values& weight_sums) {
   constexpr int kHeads = Form<T, kMode, kPacked>::kHeads;
-  const auto has = [&](int k) { return exists && lane.exists() && item.head + k * item.head_step < side.heads; };
+  constexpr bool kExchanges = kPacked && kMode != Mode::kRotate;
+  const int heads_left = exists && lane.exists() ? side.heads - item.head : 0;
+  const auto has = [&](int k) { return static_cast<int>(k * item.head_step) < heads_left; };
+  const auto source = item.in<const T>(side.source);
   Vector<T, kSize> sources[kHeads] = {}, saved[kHeads] = {};
   APEX_UNROLL
   for (int k = 0; k < kHeads; ++k) {
-    if (has(k)) sources[k] = lane.load(item.in<const T>(side.source, k));
-    if (has(k) && kMode == Mode::kNormBackward) saved[k] = lane.load(item.in<const T>(side.saved, k));
+    if (has(k)) sources[k] = lane.load(source[k]);
   }
-  Values kept, taken, gains;
-  read_factors(lane, item, kept, taken);
-  if (kMode == Mode::kNormForward) {
-    lane.read_gains(side.weight, true, gains);
+  if constexpr (kMode == Mode::kNormBackward) {
+    const auto x = item.in<const T>(side.saved);
     APEX_UNROLL
-    for (int i = 0; i < kSize; ++i) taken[i] *= gains[i];
-    lane.read_gains(side.weight, false, gains);
-    APEX_UNROLL
-    for (int i = 0; i < kSize; ++i) kept[i] *= gains[i];
-  } else if (kMode == Mode::kNormBackward) {
-    lane.read_gains(side.weight, false, gains);
+    for (int k = 0; k < kHeads; ++k) {
+      if (has(k)) saved[k] = lane.load(x[k]);
+    }
   }
 
-  APEX_UNROLL
-  for (int k = 0; k < kHeads; ++k) {
-    Values own, values = {};
+  Values kept, taken;
+  read_factors(lane, item, kept, taken);
+  const auto turn = [&](int k, Values& values) {
+    Values own, partners = {};
     sources[k].unpack(own);
-    if (has(k)) lane.read(item.in<const T>(side.source, k), true, values);
-    APEX_UNROLL
-    for (int i = 0; i < kSize; ++i) values[i] = fmaf(own[i], kept[i], values[i] * taken[i]);
-    if (kMode == Mode::kNormForward) {
-      const float squares = warp_reduce(dot(own, own), Sum{}, blockDim.x);
-      const float rstd = rsqrtf(fmaf(squares, per_channel, lane.problem.eps));
-      APEX_UNROLL
-      for (float& value : values) value *= rstd;
-    } else if (kMode == Mode::kNormBackward) {
-      saved[k].unpack(own);
-      // An absent head is all zeros, which must not meet an eps of 0.
-      undo_norm(has(k) ? lane.problem.eps : 1.0f, per_channel, own, gains, values, weight_sums);
+    if constexpr (kExchanges) {
+      lane.exchange(sources[k], partners);
+    } else if (has(k)) {
+      lane.read(source[k], true, partners);
     }
-    if (has(k)) lane.store(item.in<T>(side.target, k), values);
+    APEX_UNROLL
+    for (int i = 0; i < kSize; ++i) values[i] = fmaf(own[i], kept[i], partners[i] * taken[i]);
+  };
+  const auto target = item.in<T>(side.target);
+
+  if constexpr (kMode == Mode::kNormBackward) {
+    Values grads[kHeads], x;
+    float sums[2 * kHeads];
+    APEX_UNROLL
+    for (int k = 0; k < kHeads; ++k) {
+      turn(k, grads[k]);
+      saved[k].unpack(x);
+      sums[2 * k] = dot(x, x);
+      APEX_UNROLL
+      for (int i = 0; i < kSize; ++i) x[i] *= gains[i];
+      sums[2 * k + 1] = dot(x, grads[k]);
+    }
+    sum_over_lanes(sums);
+    APEX_UNROLL
+    for (int k = 0; k < kHeads; ++k) {
+      if (!has(k)) break;
+      const float rstd = rsqrtf(fmaf(sums[2 * k], per_channel, lane.problem.eps));
+      const float along = sums[2 * k + 1] * per_channel * rstd * rstd;
+      saved[k].keep_packed();
+      saved[k].unpack(x);
+      APEX_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        const float scaled = grads[k][i] * rstd;
+        weight_sums[i] = fmaf(scaled, x[i], weight_sums[i]);
+        grads[k][i] = fmaf(scaled, gains[i], -x[i] * (along * rstd));
+      }
+      lane.store(target[k], grads[k]);
+    }
+  } else {
+    Values values;
+    float squares[kHeads];
+    if constexpr (kMode == Mode::kNormForward) {
+      if constexpr (kExchanges) {
+        lane.exchange(Vector<float, kSize>::of(gains), values);
+      } else {
+        lane.read_gains(side.weight, true, values);
+      }
+      APEX_UNROLL
+      for (int i = 0; i < kSize; ++i) kept[i] *= gains[i], taken[i] *= values[i];
+      APEX_UNROLL
+      for (int k = 0; k < kHeads; ++k) {
+        sources[k].unpack(values);
+        squares[k] = dot(values, values);
+        sources[k].keep_packed();
+      }
+      sum_over_lanes(squares);
+    }
+    APEX_UNROLL
+    for (int k = 0; k < kHeads; ++k) {
+      turn(k, values);
+      if constexpr (kMode == Mode::kNormForward) {
+        const float rstd = rsqrtf(fmaf(squares[k], per_channel, lane.problem.eps));
+        APEX_UNROLL
+        for (float& value : values) value *= rstd;
+      }
+      if (has(k)) lane.store(target[k], values);
+    }
   }
 }
 
-// Blocks stride over the items of the queries, and then over those of the keys.
+APEX_HD unsigned groups_of(const Side& side, int heads_per_item) {
+  return (side.heads + heads_per_item - 1) / heads_per_item;
+}
+
+// Blocks take turns at tiles of items: those of the queries, and then those of the keys.
 template <class T, Mode kMode, bool kPacked>
 __global__ void __launch_bounds__(kThreads, (Form<T, kMode, kPacked>::kResident))
-    qk_kernel(const __grid_constant__ QkProblem problem, const bool whole_runs, const float per_channel) {
-  constexpr int kHeads = Form<T, kMode, kPacked>::kHeads;
+    qk_kernel(const __grid_constant__ QkProblem problem, const bool whole_runs, const float per_channel,
+              const uint2 tiles_of_sides) {
   const Lane<kPacked> lane = {problem, whole_runs};
   const auto positions = static_cast<unsigned>(problem.positions);
   if (kMode == Mode::kNormBackward && problem.partials) admit_next_kernel();
+  unsigned tile = blockIdx.x;
 #pragma unroll 1
   for (int which = 0; which < 2; ++which) {
     const Side& side = problem.sides[which];
-    const unsigned groups = (side.heads + kHeads - 1) / kHeads;
-    const unsigned items = static_cast<unsigned>(problem.batch) * positions * groups;
+    const unsigned tiles = which == 0 ? tiles_of_sides.x : tiles_of_sides.y;
     Values weight_sums = {};
-    for (unsigned start = blockIdx.x * blockDim.y; start < items; start += gridDim.x * blockDim.y) {
-      const unsigned index = min(start + threadIdx.y, items - 1), token = index / groups;
-      const Item item = {token / positions, token % positions, index % groups, groups};
-      do_item<T, kMode>(lane, side, item, start + threadIdx.y < items, per_channel, weight_sums);
+    if (tile < tiles) {
+      const unsigned groups = groups_of(side, Form<T, kMode, kPacked>::kHeads);
+      const unsigned items = static_cast<unsigned>(problem.batch) * positions * groups;
+      Values gains;
+      if (kMode != Mode::kRotate) lane.read_gains(side.weight, false, gains);
+      do {
+        const unsigned place = tile * blockDim.y + threadIdx.y, index = min(place, items - 1), token = index / groups;
+        const Item item = {token / positions, token % positions, index % groups, groups};
+        do_item<T, kMode>(lane, side, item, place < items, per_channel, gains, weight_sums);
+        tile += gridDim.x;
+      } while (kMode != Mode::kRotate && tile < tiles);
     }
+    tile -= tiles;
     if (kMode == Mode::kNormBackward && side.grad_weight.data) {
       __syncthreads();
       write_column_sums(weight_sums, problem.channels, problem.partials + (2 * blockIdx.x + which) * problem.channels);
@@ -266,16 +347,22 @@ Status launch(const QkProblem& problem, Stream stream) {
   while (problem.normed && lanes & (lanes - 1)) ++lanes;  // reductions take a power of two
   const dim3 threads(lanes, kThreads / lanes);
 
-  const int64_t items =
-      problem.batch * problem.positions * ceil_div(std::max(queries.heads, keys.heads), Chosen::kHeads);
-  if (items > INT32_MAX / 2) return {"the rotary embedding has too many tokens for one launch; split the batch"};
-  int64_t blocks = std::max<int64_t>(ceil_div(items, threads.y), 1);
-  if (problem.partials) {
-    const int64_t resident = device_attribute(cudaDevAttrMultiProcessorCount) * Chosen::kResident;
-    blocks = std::min({blocks, resident, problem.slabs});
+  const int64_t tokens = problem.batch * problem.positions;
+  if (tokens * groups_of(queries, Chosen::kHeads) + tokens * groups_of(keys, Chosen::kHeads) > INT32_MAX / 2) {
+    return {"the rotary embedding has too many tokens for one launch; split the batch"};
   }
+  const auto tiles_of = [&](const Side& side) {
+    return static_cast<unsigned>(ceil_div(tokens * groups_of(side, Chosen::kHeads), threads.y));
+  };
+  const uint2 tiles = {tiles_of(queries), tiles_of(keys)};
+  int64_t blocks = std::max(tiles.x + tiles.y, 1u);
+  // With a norm, blocks stay to share their weights and their sums among many tiles.
+  if (problem.normed) {
+    blocks = std::min<int64_t>(blocks, device_attribute(cudaDevAttrMultiProcessorCount) * Chosen::kResident);
+  }
+  if (problem.partials) blocks = std::min(blocks, problem.slabs);
   qk_kernel<T, kMode, kPacked><<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(
-      problem, has_whole_runs(problem), 1.0f / static_cast<float>(problem.channels));
+      problem, has_whole_runs(problem), 1.0f / static_cast<float>(problem.channels), tiles);
   if (problem.partials) {
     add_partials({problem.partials, static_cast<int>(blocks), 2, problem.channels}, queries.grad_weight,
                  keys.grad_weight, stream);

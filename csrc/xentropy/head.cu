@@ -131,12 +131,12 @@ Status head(const Problem& problem, const Head& options, float* losses, Stream s
   const int shared_limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 1024;  // less the reductions'
   if (const Status status = last_launch(); status.error) return status;
 
-  // As many blocks share a multiprocessor as can hold their whole rows there.
+  // As many blocks share a multiprocessor as can hold three quarters of their rows there.
   const int64_t packs = packs_per_row(problem), room = std::max(shared_limit - kLeftToL1, 0) / kPackBytes;
   int resident = 1;
-  while (resident < kMaxResident && 2 * resident * packs <= room) resident *= 2;
-  int threads = std::max(kWarpSize, threads_for(packs / kInFlight, kMaxThreads / resident));
-  int held_packs = options.grad_losses ? static_cast<int>(std::min(packs, room / resident)) : 0;
+  while (resident < kMaxResident && 2 * resident * (packs - packs / 4) <= room) resident *= 2;
+  const int threads = std::max(kWarpSize, threads_for(packs / kInFlight, kMaxThreads / resident));
+  const int held_packs = options.grad_losses ? static_cast<int>(std::min(packs, room / resident)) : 0;
 
   const auto kernel = dispatch(problem.dtype, [&](auto zero) {
     using T = decltype(zero);

@@ -12,4 +12,13 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// A tight launch bound, loosened by a block from Blackwell on, where the same code takes more registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+template <int kBlocks>
+constexpr int kResidentBound = kBlocks > 2 ? kBlocks - 1 : kBlocks;
+#else
+template <int kBlocks>
+constexpr int kResidentBound = kBlocks;
+#endif
+
 }  // namespace apex::cuda

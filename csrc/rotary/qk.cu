@@ -289,7 +289,7 @@ APEX_HD unsigned groups_of(const Side& side, int heads_per_item) {
 
 // Blocks take turns at tiles of items: those of the queries, and then those of the keys.
 template <class T, Mode kMode, bool kPacked>
-__global__ void __launch_bounds__(kThreads, (Form<T, kMode, kPacked>::kResident))
+__global__ void __launch_bounds__(kThreads, (kResidentBound<Form<T, kMode, kPacked>::kResident>))
     qk_kernel(const __grid_constant__ QkProblem problem, const bool whole_runs, const float per_channel,
               const uint2 tiles_of_sides) {
   const Lane<kPacked> lane = {problem, whole_runs};

@@ -103,7 +103,7 @@ struct MaxNorm {
 struct PassDefaults {
   static constexpr int kNorms = 0;
   using Norm = L2Norm;
-  // A mask of the columns of its commonest rows, for which the CPU driver has a quicker fp32 loop; or none.
+  // A mask of the columns of its commonest rows, or none. The CPU has a quicker loop for those in fp32, a GPU in bf16.
   static constexpr int kUsualColumns = 0;
   // Tiles per GPU block where rows have only 16-bit columns, too few bytes to hide a long constructor behind.
   static constexpr int kNarrowTiles = 1;

@@ -52,6 +52,35 @@ inline bool is_narrow(const Row& row) {
   return true;
 }
 
+// The next slot says whether the row has just a pass's usual columns, all in bf16.
+constexpr int kUsualSlot = kAlignedSlot + 1;
+
+inline Row with_usual_mark(Row row, int usual_columns) {
+  bool is_usual = static_cast<bool>(row.format[kAlignedSlot]);
+  for (int column = 0; column < kMaxColumns; ++column) {
+    is_usual &= usual_columns >> column & 1 ? row.data[column] && row.format[column] == Format::kBFloat16
+                                            : !row.data[column];
+  }
+  row.format[kUsualSlot] = static_cast<Format>(is_usual);
+  return row;
+}
+
+// Such a row, in a form from which the compiler drops the branches on formats: with so few bytes to move, a pass is
+// bound by its instructions.
+template <int kColumns>
+__device__ __forceinline__ Row as_usual(const Row& row) {
+  Row usual{};
+  APEX_UNROLL
+  for (int column = 0; column < kMaxColumns; ++column) {
+    if (kColumns >> column & 1) {
+      usual.data[column] = row.data[column];
+      usual.format[column] = Format::kBFloat16;
+      __builtin_assume(usual.data[column] != nullptr);
+    }
+  }
+  return usual;
+}
+
 template <class Norm, class T>
 __device__ __forceinline__ T block_total(T value) {
   return block_reduce(value, [](T a, T b) { return Norm::combine(a, b); }, T{0});
@@ -83,6 +112,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (arguments.skip.at(0) == 0) {
     int64_t begin = (block - blocks.first[low]) * blocks.elements_per_block;
     const int64_t end = min(begin + blocks.elements_per_block, row.size);
+    if constexpr (Pass::kUsualColumns != 0) {
+      if (static_cast<bool>(row.format[kUsualSlot])) {
+        const Row usual = as_usual<Pass::kUsualColumns>(row);
+#pragma unroll 1
+        for (; begin + kTileSize <= end; begin += kTileSize) {
+          Tile<Norm, Pass::kPacksPerThread, true> tile{usual, begin, kTileSize, totals};
+          pass(tile);
+        }
+      }
+    }
     if (static_cast<bool>(row.format[kAlignedSlot])) {
 #pragma unroll 1
       for (; begin + kTileSize <= end; begin += kTileSize) {
@@ -135,7 +174,7 @@ Status launch(const Row* rows, int64_t count, const Arguments& arguments, float*
     blocks.rows = static_cast<int32_t>(std::min<int64_t>(kRowsPerLaunch, count - blocks.first_row));
     int64_t elements = 0, narrow_elements = 0;
     for (int row = 0; row < blocks.rows; ++row) {
-      table.rows[row] = with_alignment(rows[blocks.first_row + row]);
+      table.rows[row] = with_usual_mark(with_alignment(rows[blocks.first_row + row]), Pass::kUsualColumns);
       elements += table.rows[row].size;
       if (is_narrow(table.rows[row])) narrow_elements += table.rows[row].size;
     }

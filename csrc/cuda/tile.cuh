@@ -98,6 +98,17 @@ struct Tile {
     }
   }
 
+  // One instruction rounds and packs a pair. A lone conversion runs on the slow unit that roots and reciprocals need.
+  __device__ __forceinline__ void save_bfloat16_pairs(int column, const Lanes<kLanes>& lanes) const {
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kPackLanes) {
+      uint2 pack;
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pack.x) : "f"(lanes[lane + 1]), "f"(lanes[lane]));
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pack.y) : "f"(lanes[lane + 3]), "f"(lanes[lane + 2]));
+      __stwb(reinterpret_cast<uint2*>(address<uint16_t>(column, lane)), pack);
+    }
+  }
+
   __device__ __forceinline__ Fetched fetch(int column) const {
     Fetched fetched{{}, row.format[column]};
     if (!row.data[column]) return fetched;
@@ -118,6 +129,11 @@ struct Tile {
       for (int lane = 0; lane < kLanes; ++lane) words[lane] = bits_of(lanes[lane]);
       return save<uint32_t>(column, words);
     }
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kPacked) {
+      if (format == Format::kBFloat16) return save_bfloat16_pairs(column, lanes);
+    }
+#endif
     if (format == Format::kBFloat16) {
       APEX_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) words[lane] = narrow<BFloat16>(lanes[lane]).bits;

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -105,7 +106,7 @@ class Calls(Tape):
 def _is_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if function is not isinstance and function not in _HARMLESS:
         owner = type(getattr(function, "__self__", None))
-        if owner not in (Tensor, dict) or function.__name__ not in _HARMLESS_METHODS:
+        if owner not in (Tensor, dict, ContextVar) or function.__name__ not in _HARMLESS_METHODS:
             return False
     return Pending not in map(type, (*args, *kwargs.values()))
 

@@ -66,7 +66,8 @@ def fused(original: Any) -> type[nn.Module]:
     # save_pretrained, FSDP's wrapping, torch.fx and transformers' registries all know a class by its names.
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {"forward": forward, "__reduce_ex__": _reduce, "__prepare_scriptable__": _unfused}
-    return type(original.__name__, (original,), names | methods | transformers.overrides(original))
+    members = names | methods | transformers.overrides(original)
+    return guards.subclass(original, members, is_announced=transformers.is_model_class(original))
 
 
 def has_head(module: nn.Module) -> bool:

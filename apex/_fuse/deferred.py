@@ -16,11 +16,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex import _torch
+from apex._fuse.match import is_property, name_of
 from apex._fuse.patterns import head
 from apex._fuse.patterns.head import Recipe, Term
 from apex._ops import backend
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_OF_GRADIENTS = {"register_hook", "retain_grad", "retains_grad", "grad"}
 _METADATA = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.is_complex),
     *(Tensor.__hash__, torch.is_floating_point, torch.is_complex),
@@ -31,11 +33,18 @@ class Outcome:
     """What became of the logits of one call of a model."""
 
     def __init__(self) -> None:
-        self.is_fused = False
+        self.was_deferred = self.is_fused = self.has_returned = False
         self.read_by: str | None = None
         self.members: list[weakref.ref[Logits]] = []
 
-    def compute_all(self, reader: str) -> None:
+    def hand_out(self) -> None:
+        """From now on the caller may ask for the gradient of any logits that are left."""
+        self.has_returned = True
+        for reference in self.members:
+            if (logits := reference()) is not None:
+                logits.is_anchored = True
+
+    def compute_all(self, reader: str | None) -> None:
         """Oldest first and all at once, so that a later change in place reaches the views and not the copies."""
         self.read_by = self.read_by or reader
         members, self.members = self.members, []
@@ -70,6 +79,17 @@ class _Gradient(_Lazy):
         # Leaving inference mode turns autograd back on, which an operator's dispatch has turned off.
         with torch.inference_mode(False), torch.no_grad():
             return self.compute()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is not torch.ops.aten.add.Tensor or kwargs or set(map(type, args)) != {_Gradient}:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        first, second = args  # of two losses
+        of_terms = first.of_terms | second.of_terms
+        for term in first.of_terms.keys() & second.of_terms.keys():
+            pairs = zip(first.of_terms[term], second.of_terms[term], strict=True)
+            of_terms[term] = [a if b is None else a + b for a, b in pairs]
+        return _gradient(first, of_terms, lambda: first.value() + second.value())
 
 
 def _gradient(like: Tensor, of_terms: dict[Term, Any], compute: Callable[[], Any]) -> _Gradient:
@@ -109,19 +129,22 @@ class Logits(_Lazy):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         found = [leaf for leaf in _torch.leaves((args, kwargs)) if isinstance(leaf, Logits)]
+        if found[0].outcome.is_fused and name_of(function) in _OF_GRADIENTS:
+            return _at_their_places(function, args, kwargs, found)
         if all(logits.computed is None for logits in found):
             with _torch.without_subclass_functions():
                 result = _follow(function, args, kwargs, found)
             if result is not NotImplemented:
                 return result
         for logits in found:
-            logits.outcome.compute_all(_name_of(function))
+            logits.outcome.compute_all(name_of(function))
         args, kwargs = _torch.map_only(Logits, Logits.compute, (args, kwargs))
         return function(*args, **kwargs)
 
 
 def defer(outcome: Outcome, term: Term, operands: Sequence[Tensor | None], shape: Sequence[int]) -> Logits:
     """The result of a linear layer, or a bias alone. `term` has snapshots of `operands`."""
+    outcome.was_deferred = True
     return _adopt(_Head.apply(term, shape, *operands), outcome, Recipe.of(term, shape), term.value(shape), ())
 
 
@@ -131,9 +154,19 @@ def _adopt(logits: Logits, outcome: Outcome, recipe: Recipe, function: Any, pare
     return logits
 
 
+def _at_their_places(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Logits]) -> Any:
+    """The fused loss's gradient passes the deferred logits, and not what is computed of them."""
+    for logits in found:
+        logits.is_anchored = True
+    if function is Tensor.register_hook and not _is_for_sharding(hook := (*args, *kwargs.values())[1]):
+        args, kwargs = (args[0], lambda grad: hook(grad.value() if isinstance(grad, _Lazy) else grad)), {}
+    with _torch.without_subclass_functions():
+        return _torch.map_only(_Gradient, _Gradient.value, function(*args, **kwargs))
+
+
 def _follow(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Logits]) -> Any:
     first = found[0]
-    if function in _METADATA or (_is_property(function) and _name_of(function) not in _PROPERTIES_WITH_VALUES):
+    if function in _METADATA or (is_property(function) and name_of(function) not in _PROPERTIES_WITH_VALUES):
         return function(*args, **kwargs)
     if function is Tensor.register_hook and _is_for_sharding(*args[1:], *kwargs.values()):
         first.is_anchored = True
@@ -143,7 +176,9 @@ def _follow(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found:
         if options is None:
             return NotImplemented
         first.outcome.is_fused = True
-        return _Loss.apply(first, options, lambda logits: function(logits, *args[1:], **kwargs))
+        return _Loss.apply(first, options, lambda logits: function(logits.to(options.dtype), *args[1:], **kwargs))
+    if function is Tensor.__getitem__ and first.outcome.has_returned:
+        return NotImplemented  # a few rows that the caller keeps must not hold the head's operands
     if function is Tensor.detach:
         # DeepSpeed does this inside an autograd.Function, whose result it then becomes.
         result = _adopt(_like(first), first.outcome, first.recipe, function, (first,))
@@ -165,14 +200,6 @@ def _follow(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], found:
 
     is_first = args[0] is first
     return _adopt(_Derived.apply(again, shape, dtype, *found), first.outcome, recipe, again, tuple(found))
-
-
-def _is_property(function: Any) -> bool:
-    return getattr(function, "__name__", None) == "__get__"
-
-
-def _name_of(function: Any) -> str:
-    return getattr(function.__self__ if _is_property(function) else function, "__name__", "an operator")
 
 
 def _like(logits: Tensor) -> Logits:

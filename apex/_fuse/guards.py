@@ -1,6 +1,8 @@
 """What fused code asks before it does a module's arithmetic in place of calling the module."""
 
 import weakref
+from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 from apex import _torch
@@ -11,6 +13,16 @@ _answers: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDicti
 def original_of(cls: Any) -> Any:
     """The class that a fused one was made from, even under a subclass such as FSDP's; any other as it is."""
     return getattr(cls.forward, "_apex_original", cls)
+
+
+class _Unannounced:
+    def __init_subclass__(cls) -> None:
+        """Comes before the original's, which may enter each subclass in a registry."""
+
+
+def subclass(original: Any, members: dict[str, Any], is_announced: bool = False) -> Any:
+    has_hook = not is_announced and isinstance(original.__init_subclass__, MethodType)
+    return type(original.__name__, (_Unannounced, original) if has_hook else (original,), members)
 
 
 def stock_forward(cls: Any) -> Any:
@@ -25,3 +37,8 @@ def answers_so_far() -> dict[int, bool] | None:
     """
     checkpoint = _torch.current_checkpoint()
     return None if checkpoint is None else _answers.setdefault(checkpoint, {})
+
+
+def versions(tensors: Iterable[Any]) -> list[int]:
+    """Whoever computes from these later first checks that none was changed in place."""
+    return [_torch.version(x) for x in tensors if x is not None and not x.is_inference()]

@@ -14,10 +14,18 @@ def find(model: nn.Module) -> str | None:
     theirs = {part for module in modules.values() if transformers.is_model(module) for part in module.modules()}
     sizes = {(each.num_embeddings, each.embedding_dim) for each in modules.values() if isinstance(each, nn.Embedding)}
     for path, layer in reversed(modules.items()):
-        fits = isinstance(layer, nn.Linear) and (layer.out_features, layer.in_features) in sizes
+        fits = isinstance(layer, nn.Linear) and any(_fits(layer, *size) for size in sizes)
         if fits and layer not in theirs and not any(part.isdigit() for part in path.split(".")[:-1]):
             return None if any(map(_has_fused_loss, _above(model, path).values())) else path
     return None
+
+
+def _fits(layer: nn.Linear, rows: int, width: int) -> bool:
+    """A head may be padded to a round size."""
+    padding = layer.out_features - rows
+    return layer.in_features == width and (
+        not padding or (layer.out_features % 8 == 0 and 0 < padding < 8 + rows // 16)
+    )
 
 
 def owners(model: nn.Module, path: str) -> dict[str, str]:

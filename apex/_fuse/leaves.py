@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from apex import _torch
 from apex._fuse import match
@@ -27,4 +28,4 @@ def is_candidate(module: nn.Module) -> bool:
     return not (_torch.children_of(module) or isinstance(module, _OTHER_LAYERS))
 
 
-_OTHER_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_OTHER_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.Conv1d, nn.Conv2d, nn.Conv3d, LazyModuleMixin)

@@ -27,8 +27,8 @@ _OWN_LOSS = "compute it with apex.losses.linear_cross_entropy, or pass keep_logi
 NO_HEAD = f"it has no output layer that get_output_embeddings names; {_OWN_LOSS}"
 NO_LOSS = "its forward computes no loss; call F.cross_entropy there, or pass keep_logits=True"
 
-#: By model: what `obstacle` said at its last step, and why that step's loss was not fused, or None.
-_last_steps: weakref.WeakKeyDictionary[nn.Module, tuple[str | None, str | None]] = weakref.WeakKeyDictionary()
+#: By model: what `obstacle` said at its last step, and what became of that step's logits, then or since.
+_last_steps: weakref.WeakKeyDictionary[nn.Module, tuple[str | None, deferred.Outcome]] = weakref.WeakKeyDictionary()
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -65,8 +65,8 @@ def obstacle(model: nn.Module) -> str | None:
 def why_not_fused(model: nn.Module) -> str | None:
     """What the last step showed, unless the model has changed since."""
     expected = obstacle(model)
-    then, found = _last_steps.get(model, (expected, expected))
-    return found if then == expected else expected
+    then, outcome = _last_steps.get(model, (None, None))
+    return _explain(outcome, expected) if outcome and then == expected else expected
 
 
 def warn_once(model: nn.Module, reason: str) -> None:
@@ -77,7 +77,8 @@ def warn_once(model: nn.Module, reason: str) -> None:
 
 
 def forward(original: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    skip_logits, is_theirs = kwargs.pop("skip_logits", None), HEAD not in vars(model)
+    is_ours = "skip_logits" in kwargs and not transformers.takes(model, "skip_logits")
+    skip_logits, is_theirs = kwargs.pop("skip_logits") if is_ours else None, HEAD not in vars(model)
     if skip_logits and is_theirs and transformers.argument(model, "labels", args, kwargs) is None:
         raise ValueError("apex.fuse: skip_logits=True leaves only the loss, which needs labels; pass them too")
     if not (_skips_by_default(model, is_theirs, args, kwargs) if skip_logits is None else skip_logits):
@@ -92,16 +93,18 @@ def forward(original: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, 
     layers = [] if is_read else _layers_of(head)
     if any(isinstance(vars(layer).get(_slot_of(layer)), _Deferring) for layer in layers):
         return original.forward(model, *args, **kwargs)  # a model around this one has seen to it
-    with _deferring(head, layers, outcome, may_outlive=not is_theirs):
+    with _deferring(head, layers, outcome, may_outlive=not is_theirs or expected is not None):
         output = original.forward(model, *args, **kwargs)
 
     reason = _explain(outcome, expected)
-    _last_steps[model] = (expected, reason)
+    _last_steps[model] = (expected, outcome)
     if reason is None:
-        # Other models than transformers' keep their logits, which are computed if they are ever used.
-        return _without_logits(output) if is_theirs or skip_logits else output
+        outcome.hand_out()
+        # Any but a stock model of transformers keeps its logits, which are computed if they are ever used.
+        is_stock = is_theirs and expected is None and transformers.is_output(output)
+        return _replace(output, lambda logits: None) if is_stock or skip_logits else output
     warn_once(model, reason)
-    outcome.compute_all("the caller")
+    outcome.compute_all(None)
     return _replace(output, deferred.Logits.compute)
 
 
@@ -119,7 +122,7 @@ def _explain(outcome: deferred.Outcome, expected: str | None) -> str | None:
         return expected
     if outcome.read_by is not None:
         return f"its logits go to {outcome.read_by}, which the fused loss does not cover; {_OWN_LOSS}"
-    return NO_LOSS if outcome.members else f"its head was not called on plain tensors; {_OWN_LOSS}"
+    return NO_LOSS if outcome.was_deferred else f"its head ran under a checkpoint or on unusual tensors; {_OWN_LOSS}"
 
 
 class _Deferring:
@@ -127,17 +130,22 @@ class _Deferring:
 
     def __init__(self, layer: nn.Linear, outcome: deferred.Outcome, copies: bool) -> None:
         self.layer, self.outcome, self.copies = layer, outcome, copies
-        self.caller = (threading.get_ident(), torch.is_grad_enabled())
+        self.caller = _caller()
 
     def __call__(self, input: Any) -> Tensor:
         operands = (input, self.layer.weight, self.layer.bias)
-        if self.caller == (threading.get_ident(), torch.is_grad_enabled()) and backend.takes_function(*operands):
+        if self.caller == _caller() and backend.takes_function(*operands):
             (x, weight, _), dtype = operands, backend.autocast_dtype(input)
             dtypes = {dtype or x.dtype, *(dtype or each.dtype for each in operands if each is not None)}
             if len(dtypes) == 1 and x.shape[-1:] == weight.shape[1:] and x.device == weight.device and x.numel():
                 term = Term(operands, dtypes.pop(), self.copies or not isinstance(weight, nn.Parameter))
                 return deferred.defer(self.outcome, term, operands, (*x.shape[:-1], weight.shape[0]))
         return _LINEAR(self.layer, input)
+
+
+def _caller() -> tuple[Any, ...]:
+    """A checkpoint within the model would run the head again in backward, where nothing defers it."""
+    return threading.get_ident(), torch.is_grad_enabled(), _torch.current_checkpoint()
 
 
 def _slot_of(layer: nn.Module) -> str:
@@ -166,13 +174,12 @@ def _deferring(
                 vars(layer)[_slot_of(layer)] = previous
 
 
-def _without_logits(output: Any) -> Any:
-    return _replace(output, lambda logits: None)
-
-
 def _replace(output: Any, replacement: Callable[[deferred.Logits], Any]) -> Any:
     if transformers.is_output(output):
-        return type(output)(**{name: _replace(value, replacement) for name, value in output.items()})
+        for name, value in list(output.items()):
+            if (new := _replace(value, replacement)) is not value:
+                transformers.set_field(output, name, new)
+        return output
     if isinstance(output, (Tensor, tuple, list, dict)) and any(
         isinstance(x, deferred.Logits) for x in _torch.leaves(output)
     ):

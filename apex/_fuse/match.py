@@ -9,29 +9,34 @@ import functools
 import operator
 import random
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from apex import _torch
-from apex._fuse import guards
+from apex._fuse import guards, sources
+from apex._fuse.sources import Mismatch, Sources, Watch
 
 Match = TypeVar("Match")
 
 #: A probe's sizes in the dimensions that a pattern leaves free.
 FREE_SIZES = (3, 5, 7, 2, 2, 2, 2, 2)
+#: Its widths, where those are free too.
+FREE_WIDTHS = (24, 40)
 _MOVES = """alias as_strided cat clone copy_ empty empty_like expand lift_fresh permute repeat repeat_interleave
     scalar_tensor select slice split split_with_sizes squeeze stack t _to_copy transpose unbind _unsafe_view unsqueeze
     view _reshape_alias"""
 _ARITHMETIC = "add add_ div div_ mul mul_ neg pow reciprocal rsub sub sub_"
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+# What a trace may learn of a tensor, beside its sizes. Each is the same for all the calls that share a match.
+_FACTS = "dim ndim ndimension dtype device is_cuda is_cpu is_floating_point is_nested layout __setitem__"
 
 
-class Mismatch(BaseException):
-    """Why a computation is not the pattern's. No `except Exception` in the traced code can swallow it."""
+def most_telling(reasons: Iterable[str]) -> str | None:
+    """A probe of the wrong shape only fails."""
+    return min(reasons, key=lambda reason: "fails" in reason, default=None)
 
 
 class Trace(NamedTuple):
@@ -42,12 +47,12 @@ class Trace(NamedTuple):
         return [argument for _, arguments in self.calls for argument in arguments if type(argument) is float]
 
 
-def trace(function: Callable[..., Any], *args: Any, operators: str = "", **kwargs: Any) -> Trace:
+def trace(function: Callable[[], Any], operators: str = "", free: Sequence[int] = FREE_SIZES) -> Trace:
     """Raises `Mismatch` before any operator runs that is neither arithmetic nor among `operators`."""
     recorder, state = _Recorder({*_ARITHMETIC.split(), *operators.split()}), random.getstate()
     try:
-        with recorder, _SizeWatcher():
-            result = function(*args, **kwargs)
+        with recorder, _Watcher(free):
+            result = function()
     except TypeError as error:
         raise Mismatch("it takes other arguments") from error
     except Exception as error:
@@ -63,7 +68,7 @@ def trace(function: Callable[..., Any], *args: Any, operators: str = "", **kwarg
 class _Recorder(_torch.DispatchMode):
     def __init__(self, allowed: set[str]) -> None:
         super().__init__()
-        self.allowed = allowed
+        self.allowed, self.moves = allowed, _MOVES.split()
         self.calls: list[tuple[str, tuple[Any, ...]]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,7 +77,7 @@ class _Recorder(_torch.DispatchMode):
             raise Mismatch("it has a gradient of its own")
         if name in self.allowed and not (kwargs and kwargs.get("rounding_mode")):
             self.calls.append((name, args))
-        elif name not in _MOVES.split():
+        elif name not in self.moves:
             raise Mismatch("it branches on data" if name == "_local_scalar_dense" else f"it also uses {name}")
         result = op(*args, **(kwargs or {}))
         if name == "_to_copy" and args[0].is_floating_point() and not result.is_floating_point():
@@ -86,28 +91,67 @@ class _FreeSize(int):
     __hash__ = int.__hash__
 
 
-def _refuse_branch(*_: Any) -> bool:
+class _FreeNumber(float):
+    __hash__ = float.__hash__
+
+
+def _refuse_branch(*_: Any) -> NoReturn:
     raise Mismatch("it branches on its input's size")
 
 
-def _stay_free(name: str, size: int, other: Any) -> Any:
-    result = getattr(int, name)(size, other)
-    return _FreeSize(result) if type(result) is int else result
+def _stay_free(size: Any, name: str, other: Any) -> Any:
+    result = getattr(type(size).__base__, name)(size, other)
+    return result if result is NotImplemented else (_FreeSize if type(result) is int else _FreeNumber)(result)
 
 
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(_FreeSize, f"__{_name}__", _refuse_branch)
-for _name in ("add", "radd", "sub", "mul", "rmul", "mod", "floordiv"):
-    setattr(_FreeSize, f"__{_name}__", functools.partialmethod(_stay_free, f"__{_name}__"))
+for _kind in (_FreeSize, _FreeNumber):
+    for _name in ("lt", "le", "gt", "ge", "eq", "ne", "bool", "int"):
+        setattr(_kind, f"__{_name}__", _refuse_branch)
+    for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "mod", "floordiv", "truediv", "rtruediv", "pow"):
+        setattr(_kind, f"__{_name}__", functools.partialmethod(_stay_free, f"__{_name}__"))
 
 
-class _SizeWatcher(TorchFunctionMode):
+class _Watcher(TorchFunctionMode):
+    """Of all that leaves a tensor for Python, where a branch could depend on it."""
+
+    def __init__(self, free: Sequence[int]) -> None:
+        super().__init__()
+        self.free = free
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(function)
+        if name == "__len__" or (name == "__getitem__" and self._is_bounded(*args)):
+            _refuse_branch()
         result = function(*args, **(kwargs or {}))
         if type(result) is torch.Size:
-            return torch.Size([_FreeSize(size) if size in FREE_SIZES else size for size in result])
-        is_free = function is Tensor.numel or (function is Tensor.size and result in FREE_SIZES)
-        return _FreeSize(result) if is_free else result
+            return torch.Size([_FreeSize(size) if size in self.free else size for size in result])
+        if name in ("numel", "size"):
+            return _FreeSize(result) if name == "numel" or result in self.free else result
+        is_of_tensor = args and isinstance(args[0], Tensor)
+        if is_of_tensor and name not in _FACTS.split() and not isinstance(next(iter(_torch.leaves(result))), Tensor):
+            raise Mismatch(f"it also uses {name}")
+        return result
+
+    def _is_bounded(self, x: Tensor, index: Any) -> bool:
+        """Whether a slice with a fixed bound would cut a larger input."""
+        parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not None]
+        skip = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+        sizes = [*x.shape[:skip], 0, *x.shape[x.dim() - len(parts[skip + 1 :]) :]]
+        return any(
+            type(bound) is int and size in self.free and abs(bound) >= size
+            for part, size in zip(parts, sizes, strict=False)
+            if isinstance(part, slice)
+            for bound in (part.start, part.stop)
+        )
+
+
+def name_of(function: Any) -> str:
+    """Of an operator or a tensor's property, as `__torch_function__` gets it."""
+    return getattr(function.__self__ if is_property(function) else function, "__name__", "an operator")
+
+
+def is_property(function: Any) -> bool:
+    return getattr(function, "__name__", None) == "__get__"
 
 
 class Probes:
@@ -168,14 +212,15 @@ class Subject:
         own = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
         self.tensors = own | {name: value for name, value in _torch.own_tensors(module).items() if value is not None}
         self.read: set[str] = set()
+        self.sources = Sources()
 
-    def trace(self, x: Tensor, tensors: dict[str, Tensor], operators: str) -> Trace:
+    def trace(self, x: Tensor, tensors: dict[str, Tensor], operators: str, has_width: bool = False) -> Trace:
         copy = object.__new__(_watching(guards.original_of(type(self.module))))
-        given = {**vars(self.module), **_torch.own_tensors(self.module), **tensors, "_apex_read": self.read}
+        given = {**vars(self.module), **_torch.own_tensors(self.module), **tensors, "_apex_subject": self}
         given.pop("forward", None)
         vars(copy).update(given)
         before = x.clone()
-        result = trace(copy.forward, x, operators=operators)
+        result = trace(lambda: copy.forward(x), operators, FREE_SIZES if has_width else FREE_SIZES + FREE_WIDTHS)
         if not torch.equal(x, before):
             raise Mismatch("it changes its input")
         return result
@@ -184,23 +229,21 @@ class Subject:
 @functools.cache
 def _watching(original: Any) -> Any:
     def read(self: Any, name: str) -> Any:
-        value = object.__getattribute__(self, name)
+        if name == "training":
+            raise Mismatch("it branches on the training mode")
         if not name.startswith("__"):
-            if name == "training":
-                raise Mismatch("it branches on the training mode")
-            if not (is_plain(value) or isinstance(value, Tensor) or callable(value)):
-                raise Mismatch(f"it reads {name}, a {type(value).__name__} that may change")
-            vars(self)["_apex_read"].add(name)
-        return value
+            own = vars(self)
+            own["_apex_subject"].read.add(name)  # even if it is absent
+            # A method may call its parent's.
+            for home in [own] if name in own else map(vars, original.__mro__):
+                if not isinstance(home.get(name), Tensor):
+                    own["_apex_subject"].sources.add(name, home.get(name))
+        return object.__getattribute__(self, name)
 
     def write(self: Any, name: str, value: Any) -> None:
         raise Mismatch(f"it sets {name}")
 
-    return type(original.__name__, (original,), {"__getattribute__": read, "__setattr__": write})
-
-
-def is_plain(value: Any) -> bool:
-    return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
+    return guards.subclass(original, {"__getattribute__": read, "__setattr__": write})
 
 
 class Matcher(Generic[Match]):
@@ -209,19 +252,21 @@ class Matcher(Generic[Match]):
     def __init__(self, find: Callable[[Subject, Any], Match]) -> None:
         self._find = find
         self._read: dict[type, tuple[str, ...]] = {}
-        self._known: dict[Hashable, Match | str] = {}
+        self._known: dict[Hashable, tuple[Match | str, list[Watch]]] = {}
 
     def __call__(self, module: nn.Module, x: Any, autocast: torch.dtype | None) -> Match | str:
         """x has an input's `ndim`, `dtype` and `device`."""
         kind, situation = guards.original_of(type(module)), (x.ndim, x.dtype, x.device, autocast)
-        found = self._known.get((situation, _configuration(module, kind, self._read.get(kind, ()))))
-        if found is None:
+        found, watches = self._known.get(
+            (situation, _configuration(module, kind, self._read.get(kind, ()))), (None, [])
+        )
+        if found is None or not sources.hold(watches):
             if is_capturing(x.device):
                 return "a CUDA graph is being captured"
             subject = Subject(module)
             found = attempt(self._find, subject, x)
             names = self._read[kind] = tuple(sorted({*self._read.get(kind, ()), *subject.read, *subject.tensors}))
-            self._known[situation, _configuration(module, kind, names)] = found
+            self._known[situation, _configuration(module, kind, names)] = (found, subject.sources.watches)
         return found
 
 

@@ -51,16 +51,18 @@ class Plan:
         parts = list(module.modules())[1:]
         if not any(map(_is_linear, parts)) or _forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
             return Verdict()
-        has_norm = any(map(self._is_norm, parts))
+        has_norm = any(map(self._is_norm, parts)) or bool(_names_in(module) & {"layer_norm", "rms_norm"})
         if self._calls_rotary(module):
             verdict = Verdict("rotary embedding")
         else:
             verdict = _of_mlp(module)
             if has_norm and verdict.form is None and _has_sum(module):
                 verdict = Verdict("block")
-        forward = rewritten(inspect.unwrap(_forward_of(module)))
-        if verdict.form and isinstance(forward, str):
-            return Verdict(obstacle=f"its forward {forward}")
+        # A decorator, such as autocast's, may be the obstacle.
+        copies = map(rewritten, (inspect.unwrap(_forward_of(module)), _forward_of(module)))
+        reason = next((copy for copy in copies if isinstance(copy, str)), None)
+        if reason and (verdict.form or _names_an_activation(module)):
+            return Verdict(obstacle=f"its forward {reason}")
         if verdict.form and _torch.has_global_hooks():
             return Verdict(obstacle="every module has global hooks")
         return verdict
@@ -76,13 +78,32 @@ class Plan:
     def _calls_rotary(self, module: nn.Module) -> bool:
         forward = inspect.unwrap(_forward_of(module))
         if forward not in self._rotaries:
-            helpers = rotary.helpers_of(forward) if type(forward) is FunctionType else ()
-            self._rotaries[forward] = any(map(rotary.is_rotary, helpers))
+            self._rotaries[forward] = any(map(rotary.is_rotary, _helpers_of(forward)))
         return self._rotaries[forward]
 
 
 def _forward_of(module: nn.Module) -> Any:
     return guards.original_of(class_without_graphs(type(module))).forward
+
+
+def _helpers_of(function: Any) -> list[FunctionType]:
+    """The functions that it calls by name."""
+    found = map(function.__globals__.get, function.__code__.co_names) if type(function) is FunctionType else ()
+    return [helper for value in found for helper in _contents_of(value) if type(helper) is FunctionType]
+
+
+def _contents_of(value: Any) -> list[Any]:
+    """A decorator may have made a module of a function, so that a kernel can be put in its place."""
+    return (
+        [*inspect.getclosurevars(type(value).forward).nonlocals.values()] if isinstance(value, nn.Module) else [value]
+    )
+
+
+def _names_in(module: nn.Module) -> set[str]:
+    """Of the globals and attributes that its forward and that one's helpers use."""
+    forward = inspect.unwrap(_forward_of(module))
+    codes = (getattr(function, "__code__", None) for function in (forward, *_helpers_of(forward)))
+    return {name for code in codes if code for name in code.co_names}
 
 
 def _has_sum(module: nn.Module) -> bool:
@@ -106,7 +127,8 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _of_leaf(module: nn.Module) -> Verdict:
-    if not leaves.is_candidate(module) or transformers.is_conv1d(type(module).forward):
+    is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+    if is_lazy or not leaves.is_candidate(module) or transformers.is_conv1d(type(module).forward):
         return Verdict()
     reasons = []
     for rank in (3, 4, 2):
@@ -117,7 +139,7 @@ def _of_leaf(module: nn.Module) -> Verdict:
     # The name only decides whether a miss is worth a line of the report.
     names = " ".join(kind.__name__.lower() for kind in type(module).__mro__)
     is_expected = "norm" in names and not any(other in names for other in ("batchnorm", "instancenorm"))
-    return Verdict(obstacle=min(reasons, key=lambda reason: "fails" in reason) if is_expected else None)
+    return Verdict(obstacle=match.most_telling(reasons) if is_expected else None)
 
 
 class _DryRun(calls.Calls):
@@ -134,6 +156,10 @@ class _DryRun(calls.Calls):
 
     def run(self) -> None:
         raise match.Mismatch("it does something else between its layers")
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_pop = getattr(function, "__name__", None) == "pop"  # harmless in a real call only
+        return self.call_as_usual(function, args, kwargs) if is_pop else super().call(function, *args, **kwargs)
 
     def call_as_usual(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(function, nn.Module):
@@ -191,11 +217,17 @@ def _dry_run(module: nn.Module, width: int, is_training: bool) -> Verdict:
 
 
 def _looks_like_mlp(tape: Tape, module: nn.Module) -> bool:
-    children = (child for child in module.children() if leaves.is_candidate(child) and not _torch.own_tensors(child))
-    found = (leaves.identify(child, _Input(3), None) for child in children)
     has_activation = any(isinstance(step, activation.Activation) for step, _, _ in tape.nodes)
     has_layer = any(isinstance(step, linear.Linear) for step, _, _ in tape.nodes)
-    return has_activation or (has_layer and any(isinstance(each, activation.Match) for each in found))
+    return has_activation or (has_layer and _names_an_activation(module))
+
+
+def _names_an_activation(module: nn.Module) -> bool:
+    """Beside a linear layer of its own."""
+    children = (child for child in module.children() if leaves.is_candidate(child) and not _torch.own_tensors(child))
+    found = (leaves.identify(child, _Input(3), None) for child in children)
+    is_named = _names_in(module) & {"relu", "silu", "gelu"} or any(isinstance(x, activation.Match) for x in found)
+    return bool(is_named) and any(map(_is_linear, module.children()))
 
 
 def _name_of_mlp(steps: list[Any]) -> Verdict:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._fuse import guards
 from apex._fuse import tape as tapes
 from apex._fuse.patterns import elementwise, gated, linear, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
@@ -46,9 +47,15 @@ def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 class Program:
-    def __init__(self, recorded: Sequence[tapes.Node], in_use: Sequence[int]) -> None:
-        graph = Graph([Node(step, list(inputs), list(outputs)) for step, inputs, outputs in recorded], set(in_use))
+    def __init__(self, recorded: Sequence[tapes.Node], in_use: Sequence[int], may_postpone: bool = False) -> None:
+        nodes = [Node(step, list(inputs), list(outputs)) for step, inputs, outputs in recorded]
+        graph = Graph(nodes, set(in_use))
         graph.prune()
+        # A dropout that nothing reads still moves the random stream.
+        idle = [node for node in nodes if isinstance(node.step, elementwise.Dropout) and node not in graph.nodes]
+        if idle:
+            graph = Graph(nodes, {*in_use, *(node.outputs[0] for node in idle)})
+            graph.prune()
         made = {slot for node in graph.nodes for slot in node.outputs}
         self.size = 1 + max(made, default=0)
         self.postponed: dict[int, Node] = {}
@@ -56,7 +63,8 @@ class Program:
             self.after, graph.nodes = graph.nodes, []
         else:
             self.after = _final_views(graph)
-            self.postponed = norm.postpone(graph, {slot for node in self.after for slot in node.inputs})
+            if may_postpone:
+                self.postponed = norm.postpone(graph, {slot for node in self.after for slot in node.inputs})
             for rule in _RULES:
                 rule(graph)
                 graph.prune()
@@ -212,14 +220,19 @@ program_of = functools.lru_cache(maxsize=1024)(Program)
 
 def run(tape: tapes.Tape) -> None:
     handles = [handle for reference in tape.handles if (handle := reference()) is not None]
-    program = program_of(tuple(tape.nodes), tuple([handle.slot for handle in handles]))
+    has_grad, copies = torch.is_grad_enabled(), tape.copies
+    program = program_of(tuple(tape.nodes), tuple([handle.slot for handle in handles]), has_grad and not copies)
     values, originals = tape.values, tape.originals
     tape.clear()
-    inputs = program.pick_inputs(values)
-    if inputs and torch.is_grad_enabled():
-        outputs = _apply(program, values[:], *inputs)
+    if has_grad and program.inputs:
+        given = values[:]
+        if copies:
+            for slot in originals.keys() & program.inputs:
+                given[slot] = given[slot].clone()
+            originals = {}
+        outputs = _apply(program, given, *program.pick_inputs(given))
         for slot, output in zip(program.outputs, outputs, strict=False):
-            values[slot] = output
+            values[slot] = output.clone() if copies else output
         for slot, alias in zip(program.forwarded, outputs[len(program.outputs) :], strict=True):
             if alias.requires_grad and slot in originals:
                 tape.forwarded[id(originals[slot])] = (originals[slot], _torch.version(alias), alias)
@@ -232,21 +245,18 @@ def run(tape: tapes.Tape) -> None:
     for slot, node in program.postponed.items():
         values[slot] = _later(node, [values[read] for read in node.inputs])
     for handle in handles:
-        handle.value = values[handle.slot]
+        handle.fill(values[handle.slot])
 
 
 def _later(node: Node, inputs: list[Any]) -> Callable[[], Tensor]:
-    def versions() -> list[int]:
-        return [_torch.version(x) for x in inputs if x is not None and not x.is_inference()]
-
     def compute() -> Tensor:
-        if versions() != before:
+        if guards.versions(inputs) != before:
             raise RuntimeError(
                 "apex.fuse: a norm's input was changed in place before the last use of the norm's result; "
                 "change a copy of it instead"
             )
-        with torch.set_grad_enabled(has_grad):
+        with torch.enable_grad():
             return node.step.portable(inputs, None)[0]
 
-    before, has_grad = versions(), torch.is_grad_enabled()
+    before = guards.versions(inputs)
     return compute

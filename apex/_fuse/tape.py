@@ -63,6 +63,11 @@ class Pending:
             self.value = self.value()
         return self.value
 
+    def fill(self, value: Tensor | Callable[[], Tensor]) -> None:
+        self.value = value
+        if isinstance(value, Tensor):
+            del self.shape  # the tensor's own from now on, which may be changed in place
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.tensor(), name)
 
@@ -87,7 +92,8 @@ def _method(name: str, recorded_as: Any) -> Callable[..., Any]:
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor"
 _OTHERS = "neg pos invert lt le gt ge eq ne getitem setitem iter len bool contains repr format index"
 for _name in [prefix + name for name in _BINARY.split() for prefix in ("", "r", "i")] + _OTHERS.split():
-    setattr(Pending, f"__{_name}__", _method(f"__{_name}__", None))
+    if hasattr(Tensor, f"__{_name}__"):
+        setattr(Pending, f"__{_name}__", _method(f"__{_name}__", None))
 for _name in ("add", "mul"):
     for _prefix in ("", "r"):
         setattr(Pending, f"__{_prefix}{_name}__", _method(f"__{_prefix}{_name}__", getattr(Tensor, _name)))
@@ -97,6 +103,9 @@ for _name in ("view", "reshape", "transpose", "permute", "contiguous", "split", 
 
 class Tape:
     """A subclass says how the nodes are computed."""
+
+    #: Set by code that adds in place, perhaps to a tensor that a node would keep for backward.
+    copies = False
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.kind = device, device.type
@@ -184,6 +193,11 @@ class Tape:
         if self.nodes:
             self.run()
         return _real(value)
+
+    def share(self, value: Any) -> None:
+        """Makes sure that a value is in another autograd node than its readers: see escapes.py."""
+        if self.nodes and any(type(leaf) is Pending and leaf.value is None for leaf in _torch.leaves(value)):
+            self.run()
 
     def record_or_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         handler = HANDLERS.get(function)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import sys
+from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,8 +66,12 @@ def _adopt(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def is_model(module: nn.Module) -> bool:
+    return is_model_class(type(module))
+
+
+def is_model_class(kind: type) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(module, base)
+    return base is not None and issubclass(kind, base)
 
 
 def head_of(model: Any) -> nn.Module | None:
@@ -92,6 +97,10 @@ def _parameters_of(kind: Any) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=256)
 def _parameter_names(method: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(method).parameters)[1:]
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    return name in _parameters_of(type(model))
 
 
 def argument(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,3 +160,12 @@ def has_own_loss(model: nn.Module) -> bool:
 def is_output(value: Any) -> bool:
     base = getattr(sys.modules.get("transformers.utils.generic"), "ModelOutput", None)
     return base is not None and isinstance(value, base)
+
+
+def set_field(output: Any, name: str, value: Any) -> None:
+    """In place, since a caller may have added to an output. A field that is None is no key of it."""
+    if value is None:
+        OrderedDict.__delitem__(output, name)
+        vars(output)[name] = None
+    else:
+        output[name] = value

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._fuse import deferred
@@ -90,6 +91,14 @@ def test_anything_else_gets_the_logits_with_one_warning(device, reader):
     assert type(fused(*batch(device))[0]) is torch.Tensor
 
 
+@pytest.mark.filterwarnings("ignore:apex.fuse")
+def test_a_slice_of_the_classes_counts(device):
+    def loss_of(model, logits, targets):
+        return functional.cross_entropy(logits[:, :, :40, ...].flatten(0, 1), targets.flatten() % 40)
+
+    assert_same_step(*pair(Head(loss_of), device), *batch(device))
+
+
 def test_a_function_that_changes_only_the_gradient_counts(device):
     assert_same_step(*pair(Head(lambda m, z, y: loss(Reversed.apply(z * 2).float(), y)), device), *batch(device))
 
@@ -104,6 +113,52 @@ def test_a_hand_written_models_logits_may_be_used_later(device):
         FusedAdam(model.parameters(), lr=0.1).step()
         results.append([later.detach().clone(), model.out.weight.grad, model.embed.weight.grad])
     assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_caller_may_ask_for_the_gradient_of_returned_logits(device, is_read):
+    results = []
+    for model in pair(Head(FUSED["shifted"]), device):
+        logits, value = model(*batch(device))
+        value = value + logits.square().mean() if is_read else value
+        (asked,) = torch.autograd.grad(value, logits, retain_graph=True)
+        logits.retain_grad()
+        logits.register_hook(lambda grad: 2 * grad)
+        value.backward()
+        results.append([asked, logits.grad, model.out.weight.grad, model.embed.weight.grad])
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_kept_rows_are_plain_and_the_report_tells_of_them(device):
+    model = pair(Head(FUSED["plain"]), device)[0]
+    assert type(model(*batch(device))[0][:, -1].detach()) is torch.Tensor
+    assert "__getitem__" in apex.fusion_report(model).left[""]
+
+
+class Checkpointed(Head):
+    def forward(self, tokens, targets):
+        return None, checkpoint(lambda x: loss(self.out(x), targets), self.embed(tokens), use_reentrant=False)
+
+
+def test_a_checkpoint_around_the_head_keeps_its_logits(device):
+    with pytest.warns(UserWarning, match="under a checkpoint"):
+        assert_same_step(*pair(Checkpointed(None), device), *batch(device))
+
+
+class WithItsOwnOption(Head):
+    def forward(self, tokens, targets, skip_logits=False):
+        return "skipped" if skip_logits else super().forward(tokens, targets)
+
+
+@pytest.mark.filterwarnings("ignore:apex.fuse")
+def test_a_models_own_skip_logits_reaches_it():
+    assert apex.fuse(WithItsOwnOption(None))(*batch(), skip_logits=True) == "skipped"
+
+
+def test_a_head_may_be_padded(device):
+    model = Head(lambda m, z, y: functional.cross_entropy(z.flatten(0, 1), y.flatten(), ignore_index=-1))
+    model.out = nn.Linear(WIDTH, 64)
+    assert "linear_cross_entropy" in kernels_of(pair(model, device)[0], *batch(device))
 
 
 def test_the_options_choose_the_calls_that_skip_the_logits(device):

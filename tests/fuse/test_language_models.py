@@ -157,10 +157,10 @@ def test_a_patched_rotation_is_kept(device, monkeypatch):
 @both_kinds
 def test_it_copies_saves_and_loads(family, tmp_path):
     fused, plain = pair(family, tie_word_embeddings=True)
-    for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
-        assert apex.fusion_report(twin) == apex.fusion_report(fused)
-        assert twin.lm_head.weight is twin.get_input_embeddings().weight
-        assert_same_step(twin, plain, **batch())
+    for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert apex.fusion_report(other) == apex.fusion_report(fused)
+        assert other.lm_head.weight is other.get_input_embeddings().weight
+        assert_same_step(other, plain, **batch())
     fused.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.config.architectures == [type(plain).__name__]

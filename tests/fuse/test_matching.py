@@ -1,7 +1,10 @@
 """Norms, activations and rotary embeddings are known by what they compute."""
 
+import contextvars
 import copy
 import random
+import sys
+import time
 
 import pytest
 import torch
@@ -84,6 +87,14 @@ def counting(module, x):
     return unit(x) * module.w
 
 
+class Factor:
+    value = 1
+
+    def __call__(self):
+        return self.value
+
+
+SETTINGS, FACTOR = {"factor": 1}, 1
 NEAR_MISSES = {
     "a clamp": lambda m, x: unit(x.clamp(-1e6, 1e6)) * m.w,
     "a smooth cap": lambda m, x: unit(1e3 * torch.tanh(x / 1e3)) * m.w,
@@ -99,6 +110,17 @@ NEAR_MISSES = {
     "dropout": lambda m, x: functional.dropout(unit(x) * m.w, 1e-9),
     "Python's random numbers": lambda m, x: unit(x) * m.w * (1 if random.random() < 2 else 2),
     "a side effect": counting,
+    "a tiny eps outside the root": lambda m, x: x / (x.pow(2).mean(-1, True).sqrt() + 1e-15) * m.w,
+    "a branch on the length": lambda m, x: unit(x) * m.w * (1 if len(x) < 1000 else 2),
+    "a branch on a plain size": lambda m, x: unit(x) * m.w * (1 if int(x.shape[0]) < 1000 else 2),
+    "a branch on a share of a size": lambda m, x: unit(x) * m.w * (1 if x.shape[0] / 1000 < 1 else 2),
+    "a bounded slice": lambda m, x: unit(x)[..., :4096, :] * m.w,
+    "a branch on a list of values": lambda m, x: unit(x) * m.w * (1 if x.sum().tolist() < 1e9 else 2),
+    "a branch on requires_grad": lambda m, x: unit(x) * m.w * (2 if x.requires_grad else 1),
+    "a branch on the gradient mode": lambda m, x: unit(x) * m.w * (1 if torch.is_grad_enabled() else 2),
+    "a global that may change": lambda m, x: unit(x) * m.w * SETTINGS["factor"],
+    "an object that may change": lambda m, x, factor=Factor(): unit(x) * m.w * factor(),  # noqa: B008
+    "a clock": lambda m, x: unit(x) * m.w * (1 if time.time() > 0 else 2),
 }
 
 
@@ -108,6 +130,38 @@ def test_a_near_miss_is_left_alone_and_untouched(kind):
     before = (torch.get_rng_state().tolist(), random.getstate(), list(vars(module)))
     assert type(apex.fuse(module)) is Formula
     assert (torch.get_rng_state().tolist(), random.getstate(), list(vars(module))) == before
+
+
+def times_global(x):
+    return x * FACTOR
+
+
+@pytest.mark.parametrize("place", ["global", "class", "closure", "absent attribute", "code"])
+def test_a_change_in_anything_that_a_norm_reads_counts(device, monkeypatch, place):
+    factor = 1
+    formula = lambda m, x: times_global(unit(x)) * m.w * Factor.value * factor * getattr(m, "gain", 1)  # noqa: E731
+    (fused, plain), x = pair(Formula(formula, "w"), device), torch.randn(4, 6, 24, device=device)
+    assert kernels_of(fused, x) == ["norm_forward"]
+    factor += place == "closure"
+    for owner, name, value in {
+        "global": [(sys.modules[__name__], "FACTOR", 2)],
+        "class": [(Factor, "value", 2)],
+        "absent attribute": [(fused, "gain", 2), (plain, "gain", 2)],
+        "code": [(times_global, "__code__", (lambda x: x * 2).__code__)],
+    }.get(place, []):
+        monkeypatch.setattr(owner, name, value, raising=False)
+    assert kernels_of(fused, x) == []
+    assert_close(fused(x), plain(x))
+
+
+def test_a_lazy_layer_and_a_registry_of_classes_are_undisturbed():
+    class Registered(Formula):
+        def __init_subclass__(cls):
+            raise KeyError(f"{cls.__name__} is registered already")
+
+    model = apex.fuse(nn.Sequential(nn.LazyLinear(24), nn.LazyBatchNorm1d(), Registered(NORMS["no weight"][2], "")))
+    assert apex.fusion_report(model).swapped == {"2": "RMSNorm"}
+    assert model(torch.randn(4, 5)).shape == (4, 24)
 
 
 def test_a_norm_that_differs_in_another_dtype_runs_its_own_code_there(device):
@@ -126,6 +180,7 @@ def test_a_norm_that_differs_in_another_dtype_runs_its_own_code_there(device):
         (lambda m, x: x * torch.sigmoid(1.702 * x), None),
         (lambda m, x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.0447 * x**3))), None),
         (lambda m, x: x.relu() - (x - 1e6).relu(), None),
+        (lambda m, x: x * torch.sigmoid(x) * (1 if x.shape[-1] < 100 else 2), None),
     ],
 )
 def test_activations(formula, form):
@@ -202,4 +257,32 @@ def test_rotary_embeddings_take_in_the_norms_before_them(device, rotate, width, 
     inputs = (torch.randn(3, length, 8, device=device), *torch.randn(2, samples, length, width, device=device))
     is_near_miss = rotate in (scaled_keys, clamped)
     assert kernels_of(fused, *inputs)[:2] == (["norm_forward"] * 2 if is_near_miss else ["qk_rotary_forward"])
+    assert_same_step(fused, plain, *inputs)
+
+
+def as_module(function):
+    class Wrapper(nn.Module):
+        def forward(self, *args):
+            return (REPLACEMENT.get() or function)(*args)
+
+    return Wrapper()
+
+
+REPLACEMENT = contextvars.ContextVar("replacement", default=None)
+wrapped = as_module(lambda q, k, cos, sin: whole(times_global(q), k, cos, sin))
+
+
+class CallsAModule(Attention):
+    def forward(self, x, cos, sin):
+        q = self.q_norm(self.q(x).view(*x.shape[:2], -1, 16)).transpose(1, 2)
+        q, k = wrapped(q, self.k_norm(self.k(x).view(*x.shape[:2], -1, 16)).transpose(1, 2), cos, sin)
+        return q + k.repeat(1, 2, 1, 1)
+
+
+def test_a_rotary_function_may_be_wrapped_and_what_it_reads_may_change(device, monkeypatch):
+    fused, plain = pair(CallsAModule(None), device)
+    inputs = (torch.randn(3, 5, 8, device=device), *torch.randn(2, 1, 5, 16, device=device))
+    assert apex.fusion_report(fused).swapped[""] == "rotary embedding"
+    assert kernels_of(fused, *inputs)[0] == "qk_rotary_forward"
+    monkeypatch.setattr(sys.modules[__name__], "FACTOR", 2)
     assert_same_step(fused, plain, *inputs)

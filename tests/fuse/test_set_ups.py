@@ -106,3 +106,31 @@ def test_an_sft_trainer_that_reads_the_logits_gets_them(monkeypatch):
     fused, plain = pair("llama")
     with pytest.warns(UserWarning, match="TRL 0.29.0 reads the logits.*keep_logits"):
         assert_close(fused(**batch()).logits, plain(**batch()).logits)
+
+
+def test_a_loss_function_of_ones_own_keeps_the_logits():
+    fused, plain = pair("llama")
+    fused.loss_function = lambda logits, labels, **_: torch.nn.functional.cross_entropy(logits[0], labels[0])
+    outputs = fused(**batch())
+    outputs.loss.backward()
+    torch.optim.SGD(fused.parameters(), 1.0).step()
+    assert_close(outputs.logits.clone(), plain(**batch()).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "as a tuple"])
+def test_what_a_subclass_adds_to_the_output_stays(how):
+    class Extended(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            outputs = super().forward(input_ids, labels=labels)
+            outputs["count"], outputs.note = labels.sum(), "kept"
+            return (outputs.loss, outputs.logits) if how == "as a tuple" else outputs
+
+    plain = build("llama", num_hidden_layers=1)
+    model = apex.fuse(Extended(plain.config).train())
+    model.load_state_dict(plain.state_dict())
+    outputs = (torch.compile(model, backend="eager") if how == "compiled" else model)(**batch())
+    if how == "as a tuple":
+        assert_close(outputs[1].clone(), plain(**batch()).logits, rtol=1e-4, atol=1e-4)
+    else:
+        assert (outputs["count"], outputs.note) == (batch()["labels"].sum(), "kept")
+        assert how == "compiled" or (outputs.logits is None and "logits" not in outputs)

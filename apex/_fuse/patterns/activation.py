@@ -42,7 +42,7 @@ class Match(NamedTuple):
 
 
 def find(subject: match.Subject, x: Any) -> Match:
-    probes, shape, kinds = match.Probes(x.device), (*match.FREE_SIZES[: x.ndim - 1], 24), list(NAMES)
+    probes, shape, kinds = match.Probes(x.device), (*match.FREE_SIZES[: x.ndim - 1], match.FREE_WIDTHS[0]), list(NAMES)
     with match.in_fp32(probes.device):
         for probe in probes.inputs(shape):
             result, calls = subject.trace(probe, {}, _OPERATORS)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex import _torch, losses
+from apex import losses
+from apex._fuse import guards
 from apex._ops import backend
 
 SUMS = {Tensor.add, torch.add}
@@ -28,7 +29,7 @@ class Term:
             for at, x in enumerate(operands)
         ]
         self.dtype, self.device = dtype, next(x.device for x in operands if x is not None)
-        self._versions = self._current_versions()
+        self._versions = guards.versions(self.operands)
 
     @staticmethod
     def of_bias(bias: Any, logits: Tensor) -> "Term | None":
@@ -37,11 +38,8 @@ class Term:
             return None
         return Term((None, None, bias), bias.dtype, True) if bias.device == logits.device else None
 
-    def _current_versions(self) -> list[int]:
-        return [_torch.version(x) for x in self.operands if x is not None and not x.is_inference()]
-
     def checked(self) -> list[Any]:
-        if self._current_versions() != self._versions:
+        if guards.versions(self.operands) != self._versions:
             raise RuntimeError(
                 "apex.fuse: the head's input or weight was changed in place before its logits were used; "
                 "call apex.fuse(model, keep_logits=True)"
@@ -148,12 +146,12 @@ def _sum(first: tuple[Tensor, Recipe], second: tuple[Tensor, Recipe]) -> Derived
 def _index(x: Tensor, recipe: Recipe, index: tuple[Any, ...]) -> Derived | None:
     """Slices and masks take no row twice."""
     covered = 0
-    for part in index:
+    for part in index or [None]:
         is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
         if not (is_mask or part is ... or isinstance(part, (slice, int))):
             return None
         covered += part.dim() if is_mask else part is not ...
-    last = index[-1]
+    last = next(part for part in reversed(index) if part is not ... or covered < x.dim())
     reaches_classes = covered == x.dim() or any(part is ... for part in index)
     if reaches_classes and not (last is ... or (isinstance(last, slice) and last == slice(None))):
         return None

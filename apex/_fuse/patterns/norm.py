@@ -91,9 +91,8 @@ def find(subject: match.Subject, x: Any) -> Match:
         try:
             return _confirm(subject, x, layout, shape)
         except match.Mismatch as reason:
-            reasons.append(reason)
-    # A probe of the wrong layout only fails.
-    raise min(reasons, key=lambda reason: "fails" in str(reason), default=match.Mismatch("its weight fits no norm"))
+            reasons.append(str(reason))
+    raise match.Mismatch(match.most_telling(reasons) or "its weight fits no norm")
 
 
 def _layouts(module: Any, tensors: list[Tensor], rank: int) -> Iterator[tuple[Any, tuple[int, ...] | None]]:
@@ -114,14 +113,14 @@ def _layouts(module: Any, tensors: list[Tensor], rank: int) -> Iterator[tuple[An
 def _confirm(subject: match.Subject, x: Any, layout: Any, shape: tuple[int, ...] | None) -> Match:
     probes, free = match.Probes(x.device), match.FREE_SIZES[: x.ndim - len(shape or (0,))]
     # With no width of its own, it must serve any.
-    widths = [shape] if shape else [(24,), (40,)]
+    widths = [shape] if shape else [(width,) for width in match.FREE_WIDTHS]
     sizes = [(*free, *width) if layout == "last" else (free[0], *width, *free[1:]) for width in widths]
     tensors = {name: probes.normal(match.full_shape(tensor)) for name, tensor in subject.tensors.items()}
     variants: list[Match] = []
 
     def narrow_down(probe: Tensor, tensors: dict[str, Tensor], precision: torch.dtype) -> Tensor:
-        traced = subject.trace(probe, tensors, _OPERATORS)
-        tried = variants or _variants(layout, shape, list(tensors), [*traced.constants(), _FP32_EPS, 0.0])
+        traced = subject.trace(probe, tensors, _OPERATORS, has_width=shape is not None)
+        tried = variants or _variants(layout, shape, list(tensors), [*traced.constants(), _FP32_EPS])
         expected = ((each, _formula(each, subject.module, probe, tensors)) for each in tried)
         variants[:] = [each for each, y in expected if match.agrees(traced.result, y, precision)]
         if not variants:
@@ -131,6 +130,8 @@ def _confirm(subject: match.Subject, x: Any, layout: Any, shape: tuple[int, ...]
     with match.in_fp32(probes.device):
         for probe in itertools.chain.from_iterable(map(probes.inputs, sizes)):
             narrow_down(probe, tensors, torch.float32)
+        # However tiny the epsilon, here it shows where it is added.
+        narrow_down(probes.normal(sizes[0]) * min(each.eps for each in variants) ** 0.5, tensors, torch.float32)
     tensors = {name: tensor.to(subject.tensors[name].dtype) for name, tensor in tensors.items()}
     probe = probes.normal(sizes[0], x.dtype)
     if layout == "last" and len(free) > 1:
@@ -143,7 +144,7 @@ def _confirm(subject: match.Subject, x: Any, layout: Any, shape: tuple[int, ...]
 def _variants(layout: Any, shape: Any, names: list[str], constants: list[float]) -> list[Match]:
     roles: Any = {0: [(None, None)], 1: [(*names, None)], 2: [names, names[::-1]]}[len(names)]
     is_plain = layout == "groups"
-    epsilons = [eps for eps in dict.fromkeys(constants) if eps >= 0]
+    epsilons = [eps for eps in dict.fromkeys(constants) if eps > 0]
     choices: Any = (
         roles,
         [True] if is_plain else [True, False],

@@ -4,13 +4,13 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from apex._fuse import match
+from apex._fuse import match, sources
 from apex._fuse.patterns.elementwise import Cast, cast_slot
 from apex._fuse.patterns.norm import Norm
 from apex._fuse.patterns.views import Permute
@@ -81,13 +81,13 @@ def record(tape: Tape, function: FunctionType, args: tuple[Any, ...], kwargs: di
     if q is None or k is None or not (tape.serves(cos) and tape.serves(sin)) or cos.requires_grad or sin.requires_grad:
         return NotImplemented
     extras, dtype, table_dtype, autocast = args[count + 2 :], q.dtype, cos.dtype, tape.autocast
-    if (extras or kwargs) and not match.is_plain((*extras, *kwargs.values())):
+    if (extras or kwargs) and not sources.is_plain((*extras, *kwargs.values())):
         return NotImplemented
     if cos.shape != sin.shape or table_dtype != sin.dtype or dtype != k.dtype:
         return NotImplemented
     rest = ((dtype, table_dtype), tape.device, autocast, extras, tuple(kwargs.items()))
     for heads_at, table, shape in _layouts(q.shape, k.shape, cos.shape):
-        found = _match(function, helpers_of(function), Call(count, q.shape[3], heads_at, table, shape[3], *rest))
+        found = _match(function, Call(count, q.shape[3], heads_at, table, shape[3], *rest))
         if isinstance(found, Match) and (autocast or found.dtype == dtype):
             # Where the function would widen its inputs, autocast would narrow them again for attention.
             dtype = autocast if autocast and (type(q) is Pending or dtype == autocast) else found.dtype
@@ -113,13 +113,7 @@ def is_rotary(function: Any) -> bool:
         for heads_at, tables in _TABLES.items()
         for table, width in itertools.product(tables, (16, 8))
     )
-    return any(isinstance(_match(function, helpers_of(function), call), Match) for call in calls)
-
-
-def helpers_of(function: FunctionType) -> tuple[Any, ...]:
-    """The functions that it calls by name, so that a later patch of one is noticed."""
-    found = map(function.__globals__.get, function.__code__.co_names)
-    return tuple([helper for helper in found if type(helper) is FunctionType])
+    return any(isinstance(_match(function, call), Match) for call in calls)
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,17 +130,24 @@ def _layouts(q: torch.Size, k: torch.Size, table: torch.Size) -> list[tuple[int,
     return layouts
 
 
-_known: dict[tuple[Any, ...], Match | str] = {}
+# By code, so that a closure that is made at each step is neither kept nor tried again. A match is for one function.
+_known: dict[tuple[CodeType, Call], tuple[Match | str, FunctionType | None, list[sources.Watch]]] = {}
 
 
-def _match(function: FunctionType, helpers: tuple[Any, ...], call: Call) -> Match | str:
-    found = _known.get((function, helpers, call))
-    if found is None and not match.is_capturing(call.device):
-        found = _known[function, helpers, call] = match.attempt(_find, function, call)
-    return found or "a CUDA graph is being captured"
+def _match(function: FunctionType, call: Call) -> Match | str:
+    found, matched, watches = _known.get((function.__code__, call), (None, None, []))
+    if found is not None and (matched is None or (matched is function and sources.hold(watches))):
+        return found
+    if match.is_capturing(call.device):
+        return "a CUDA graph is being captured"
+    read = sources.Sources()
+    found = match.attempt(_find, function, call, read)
+    _known[function.__code__, call] = (found, function, read.watches) if isinstance(found, Match) else (found, None, [])
+    return found
 
 
-def _find(function: FunctionType, call: Call) -> Match:
+def _find(function: FunctionType, call: Call, read: sources.Sources) -> Match:
+    read.add(function.__name__, function)
     probes, (batch, heads, length) = match.Probes(call.device), match.FREE_SIZES[:3]
     sizes = {"b": batch, "s": length, "1": 1, "w": call.table_width}
     shape = [batch if "b" in call.table else 1, 1, 1, call.table_width]
@@ -156,7 +157,7 @@ def _find(function: FunctionType, call: Call) -> Match:
         turning = [x.transpose(1, 2) if call.heads_at == 1 else x for x in (x, x[:, :, :2].flip(1))[: call.turning]]
         tables = [probes.normal([sizes[letter] for letter in call.table], table_dtype) for _ in range(2)]
         given = [tensor.clone() for tensor in (*turning, *tables)]
-        results = match.trace(function, *given, *call.args, **dict(call.kwargs)).result
+        results = match.trace(lambda: function(*given, *call.args, **dict(call.kwargs))).result
         results = (results,) if call.turning == 1 else results
         if (
             type(results) is not tuple

@@ -1,0 +1,204 @@
+"""Whatever a module's own code does with its tensors means the same once it is fused."""
+
+import gc
+import linecache
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import apex
+from tests.fuse import hand_written as own
+from tests.fuse.hand_written import WIDTH, assert_same_step, kernels_of, pair
+
+
+def activations(device):
+    return torch.randn(3, 11, WIDTH, device=device, requires_grad=True)
+
+
+class Block(own.PreNorm):
+    """Its code is a function of itself and its input."""
+
+    def __init__(self, code):
+        super().__init__(own.Apart, 0.3)
+        self.code, self.kept = code, []
+
+    def forward(self, x):
+        return self.code(self, x + x)
+
+
+def returns_it(m, x):
+    normed = m.a(x)
+    return x + m.mixer(normed), normed
+
+
+def stores_it(m, x):
+    summed = x + m.mixer(x)
+    y = m.feed(m.b(summed))
+    m.last = summed
+    return y, m.last
+
+
+def lists_an_alias(m, x):
+    x = m.a(x)
+    alias = x
+    for _ in range(2):
+        x = m.feed(x)
+    m.kept.append(alias)
+    return x, m.kept.pop()
+
+
+def passes_it_on(m, x):
+    return returns_its_argument(m, m.b(x))
+
+
+def returns_its_argument(m, x):
+    y = m.feed(x)
+    results = (y,)
+    if m.training:
+        results += (x,)
+    return results
+
+
+@pytest.mark.parametrize("code", [returns_it, stores_it, lists_an_alias, passes_it_on])
+def test_a_value_that_is_handed_out_has_its_whole_gradient(device, code):
+    x, results = activations(device), []
+    for model in pair(Block(code), device):
+        y, inner = model(x)
+        results.append(torch.autograd.grad(y.sin().sum() + inner.sum(), inner))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def hooks_it_late(m, x):
+    normed = m.a(x)
+    y = m.mixer(normed)
+    normed.register_hook(torch.neg)
+    return y
+
+
+def idle_dropout(m, x):
+    m.drop(m.a(x)).size()
+    return m.drop(m.feed(m.b(x)))
+
+
+def changes_the_shape(m, x):
+    y = m.feed(m.a(x))
+    y.transpose_(0, 1)
+    return y.reshape(y.shape[0], -1)
+
+
+def sets_the_data(m, x):
+    y = m.feed(m.a(x))
+    y.data = y.data * 2
+    y @= m.mixer.out.weight
+    return y
+
+
+@pytest.mark.parametrize("code", [hooks_it_late, idle_dropout, changes_the_shape, sets_the_data])
+def test_unusual_code(device, code):
+    fused, plain = pair(Block(code), device)
+    assert "norm_forward" in kernels_of(fused, activations(device))
+    assert_same_step(fused, plain, activations(device))
+
+
+def adds_in_place(m, x):
+    normed = m.b(x)
+    x += m.feed(normed)
+    x += m.feed(m.b(x))
+    return x + normed
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_residual_sum_in_place(device, mode):
+    x, results = activations(device).detach().bfloat16(), []
+    for model in pair(Block(adds_in_place), device):
+        with mode():
+            results.append([y := model.bfloat16()(x)])
+        if y.requires_grad:
+            results[-1] += torch.autograd.grad(y.sum(), model.b.gamma)
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_a_closure_of_one_step_is_not_kept(device):
+    def closure_over(offset):
+        def code(m, x):
+            return m.feed(m.a(x)) + offset
+
+        return code
+
+    model, offset = pair(Block(None), device)[0], torch.ones(WIDTH, device=device)
+    model.code, reference = closure_over(offset), weakref.ref(offset)
+    assert kernels_of(model, activations(device)) == ["norm_forward", "gated_forward"]
+    del model.code, offset
+    gc.collect()
+    assert reference() is None
+
+
+class Asserting(own.Apart):
+    def forward(self, x):
+        assert x.size(-1) == WIDTH, "pytest rewrites this"
+        return self.w2(functional.silu(self.w1(x)) * self.w3(x))
+
+
+CELL = """\
+import torch
+class Feed(own.Apart):
+    def forward(self, x):
+        return self.w2(torch.nn.functional.silu(self.w1(x)) * self.w3(x))
+"""
+
+
+def test_the_source_may_be_a_test_file_or_a_notebooks_cell(monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(CELL), None, CELL.splitlines(True), "<cell>"))
+    names = {"torch": torch, "own": own}
+    exec(compile(CELL.replace("import torch", ""), "<cell>", "exec"), names)  # each statement is compiled alone
+    for kind in (Asserting, names["Feed"]):
+        assert apex.fusion_report(apex.fuse(kind())).swapped == {"": "SwiGLU"}
+
+
+class Decorated(own.PreNorm):
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        return x + self.feed(self.a(x))
+
+
+class Enclosed(own.Apart):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.w2(functional.silu(self.w1(x)) * self.w3(x))
+
+
+class Clamped(own.Apart):
+    def forward(self, x):
+        return self.w2(functional.silu(self.w1(x).clamp(max=7)) * self.w3(x))
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [(lambda: Decorated(own.Apart, 0.0), "`with`"), (Enclosed, "`with`"), (Clamped, "between its layers")],
+)
+def test_the_report_says_why_a_module_is_left(build, reason):
+    assert reason in apex.fusion_report(apex.fuse(build())).left[""]
+
+
+def norm(x):
+    return functional.rms_norm(x, (x.size(-1),))
+
+
+class WithoutNormLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.feed = own.Apart()
+
+    def forward(self, x):
+        return x + self.feed(norm(x))
+
+
+def test_a_blocks_norm_may_be_a_function(device):
+    fused, plain = pair(WithoutNormLayers(), device)
+    assert kernels_of(fused, activations(device)) == ["norm_forward", "gated_forward"]
+    assert_same_step(fused, plain, activations(device))

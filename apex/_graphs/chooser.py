@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from apex import _torch
-from apex._graphs import pool, questions, refusal, state, trees
+from apex._graphs import pool, questions, refusal, state, trees, variables
 from apex._graphs.gradients import Loans
 from apex._graphs.members import Members
 from apex._graphs.observer import Function
@@ -66,6 +66,9 @@ def without_inner_graphs() -> Iterator[None]:
 class Chooser:
     """An entry says how its calls are watched, captured and replayed."""
 
+    #: Whether the caller may need the tensors that a call appends to a list.
+    needs_logs = False
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.loans = Loans()
@@ -73,7 +76,7 @@ class Chooser:
         self.recordings: list[Recording] = []
         self._pool: pool.Pool | None = None
         self._snapshot: state.Snapshot | None = None
-        self._given: list[Function] = []  # as arguments; their variables count too
+        self._given: list[Any] = []  # functions, classes and opaque objects in the arguments; their variables count too
         self._culprit = "a variable"
         self._calls = 0
         self._recent: collections.deque[int] = collections.deque(maxlen=WINDOW)
@@ -98,13 +101,14 @@ class Chooser:
         with without_inner_graphs():
             self._calls += 1
             try:
-                arguments, inputs = trees.describe((args, kwargs))
+                arguments, tensors = trees.describe((args, kwargs))
             except Refusal as reason:
                 self._say(reason)
             else:
-                return self._choose(
-                    (arguments, state.settings(pool.Pool.device_type)), Call(function, args, kwargs, inputs)
-                )
+                # A parameter is used where it lies, and any other tensor is copied in.
+                inputs = [each for each in tensors if type(each) is not nn.Parameter]
+                kind = arguments, _sharing(tensors), state.settings(pool.Pool.device_type)
+                return self._choose(kind, Call(function, args, kwargs, inputs))
             return self._run_eagerly(Call(function, args, kwargs, []))
 
     def make_room(self) -> None:
@@ -211,17 +215,17 @@ class Chooser:
         watch = Watch(pool.Pool.device_type, self.members, call.inputs)
         result = self.watch(watch, call)
         findings = watch.findings
-        given = [each for each in (*call.args, *call.kwargs.values()) if callable(each) and each not in self._given]
+        given = [each for each in _leaves(kind) if variables.matters(each) and each not in self._given]
         if findings.device and (reason := obstacle(self.members)):
             self._refuse(kind, reason)
         elif self._snapshot is None or given or self.members.ids() - known:  # so this call was not seen whole
             self.release()
             self._findings.clear()
             self._given += given
-            self._snapshot = state.Snapshot([call.function, *self._given], self.members)
+            self._snapshot = state.Snapshot([call.function, *self._given], self.members, self.needs_logs)
         elif findings.device is None:
             _put(self._eager_until, kind, self._calls + PATIENCE)
-        elif reason := findings.refusal or self._side_effect(before):
+        elif reason := findings.refusal or watch.parted_input(self._snapshot.tensors) or self._side_effect(before):
             self._refuse(kind, reason)
         else:
             findings.state = before
@@ -289,6 +293,19 @@ class Chooser:
                 (at for at, each in enumerate(frames, 1) if refusal.package_of(each) not in ("apex", "torch")), 1
             )
             warnings.warn(f"{self.name} runs without a CUDA graph: {text}", stacklevel=level)
+
+
+def _sharing(tensors: list[Tensor]) -> tuple[int, ...]:
+    """For each tensor, the first one that has the same memory; for a parameter, which it is."""
+    firsts: dict[int, int] = {}
+    return tuple(
+        id(each) if type(each) is nn.Parameter else firsts.setdefault(state.memory_of(each), number)
+        for number, each in enumerate(tensors)
+    )
+
+
+def _leaves(kind: Any) -> list[Any]:
+    return [leaf for part in kind for leaf in _leaves(part)] if isinstance(kind, tuple) else [kind]
 
 
 def _size(tensors: list[Tensor]) -> int:

@@ -105,6 +105,8 @@ class _Backward(NamedTuple):
 
 
 class _ModelGraphs(chooser.Chooser):
+    needs_logs = True  # as for the auxiliary losses of a mixture of experts
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(f"apex.fuse(graphs=True): {type(model).__name__}")
         self.model = model

@@ -135,6 +135,8 @@ class Observer(TorchFunctionMode):
             if name == "__set__" and args[0].data_ptr() != args[1].data_ptr():
                 self.on_wait("gives a tensor other memory; change it in place, with `copy_`")
         elif attribute == "grad":
+            if any(args[0] is each for each in self.inputs):
+                self.on_wait("uses an argument's `.grad`; make that an nn.Parameter, or use torch.autograd.grad")
             grad = self.on_grad(func, args[0], *([None] if name == "__delete__" else args[1:]))
             self.note_made(grad)
             return grad

@@ -39,6 +39,11 @@ def settings(device_type: str) -> Hashable:
     )
 
 
+def memory_of(tensor: Tensor) -> int:
+    """The same for all views of one storage."""
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
 def fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[Any]]:
     return list(map(Tensor.data_ptr, tensors)), list(map(_traits, tensors))
 
@@ -46,14 +51,15 @@ def fingerprint(tensors: list[Tensor]) -> tuple[list[int], list[Any]]:
 class Snapshot:
     """Every attribute of the modules, and the variables that the functions name, with what they hold."""
 
-    def __init__(self, functions: list[Any], members: Members) -> None:
-        variables = Variables(functions, members)
+    def __init__(self, roots: list[Any], members: Members, needs_logs: bool) -> None:
+        variables = Variables(roots, members, needs_logs)
         self._variables, self._containers = variables.readers, variables.containers
         self._seen: set[int] = set()
         for module in members.of_kind(nn.Module):
             self._add_module(module)
         for hooks in _torch.global_hooks:
             self._add_container("global hooks", hooks)
+        self._sizes = [(name, container, len(container)) for name, container in self._containers]
         # Most containers are a module's empty tables of hooks, and one `any` checks those.
         self._empty = [container for _, container in self._containers if not container]
         self._containers = [(name, container) for name, container in self._containers if container]
@@ -70,7 +76,7 @@ class Snapshot:
         """The constants that now differ, such as the training flags. None if an object was replaced or has moved."""
         values = self._current()
         if len(values) != len(self._values) or any(self._empty):
-            self.culprit = "the set of a module's hooks or attributes"
+            self.culprit = next(f"`{name}`" for name, container, size in self._sizes if len(container) != size)
             return None
         changes = []
         for place in itertools.compress(itertools.count(), map(operator.is_not, values, self._values)):

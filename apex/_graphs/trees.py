@@ -3,6 +3,7 @@
 import copy
 import enum
 import operator
+import random
 from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ _DEPTH = 10  # objects may refer to themselves
 
 def has_fields(value: Any) -> bool:
     """Whether it is an object that stands for its attributes, and not for itself."""
-    is_opaque = callable(value) or isinstance(value, (Tensor, ModuleType, *HELPERS, *CONSTANTS))
+    is_opaque = callable(value) or isinstance(value, (Tensor, ModuleType, random.Random, *HELPERS, *CONSTANTS))
     return not is_opaque and hasattr(value, "__dict__")
 
 
@@ -45,7 +46,9 @@ def _describe(value: Any, found: dict[int, tuple[int, Tensor]], depth: int) -> H
     if depth and has_fields(value):
         return kind, _describe(vars(value), found, depth - 1)
     if not isinstance(value, Hashable):
-        raise Refusal(f"it takes or returns a {kind.__name__}, whose changes cannot be seen; use a tensor")
+        raise Refusal(
+            f"it takes or returns a {kind.__name__}, whose changes cannot be seen; use tensors, in dicts or tuples"
+        )
     return kind, value
 
 
@@ -62,7 +65,7 @@ def _is_deferred(tensor: Tensor) -> bool:
 
 def substitute(tree: Any, old: list[Tensor], new: list[Any]) -> Any:
     places = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
-    return convert(tree, lambda tensor: places[id(tensor)])
+    return convert(tree, lambda tensor: places.get(id(tensor), tensor))
 
 
 def convert(tree: Any, change: Callable[[Any], Any], leaf: Any = Tensor, depth: int = _DEPTH) -> Any:

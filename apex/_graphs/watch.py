@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from apex._graphs import refusal, trees
+from apex._graphs import questions, refusal, state, trees
 from apex._graphs.members import HELPERS, Members
 from apex._graphs.observer import READS_VALUE, Function, Observer, uploaded
 from apex._graphs.questions import Formula
 from apex._graphs.refusal import Refusal
+from apex._step import holders
 
 ON_THE_HOST = "uses a tensor that is on the CPU; move it to the GPU before the call"
 #: Their code asks whether it is being captured, and does without its reads if so.
@@ -36,7 +37,7 @@ class Findings:
     strangers: list[Tensor] = field(default_factory=list)
     #: The attributes in which optimizers leave a new tensor at each step, such as a gradient norm.
     products: set[tuple[Optimizer, str]] = field(default_factory=set)
-    #: The `zero_grad` calls that came before any use of a gradient.
+    #: The `zero_grad` calls that came before any use of a gradient, and any question.
     first_calls: list[Callable[[], Any]] = field(default_factory=list)
     has_backward: bool = False
     #: For a model: the results that a gradient came back through.
@@ -49,7 +50,8 @@ class Watch(Observer):
     def __init__(self, device_type: str, known: Members, inputs: Sequence[Tensor]) -> None:
         super().__init__(device_type, known, inputs)
         self.findings = Findings()
-        self._has_used_gradients = False
+        self._may_clear_first = True
+        self._versions = list(map(questions.version, inputs))
         self._devices = {tensor.device for tensor in inputs}
         self._helpers = known.of_kind(HELPERS)
         self._settings: list[Any] = []
@@ -75,6 +77,18 @@ class Watch(Observer):
     def refuse(self, reason: Refusal) -> None:
         self.findings.refusal = self.findings.refusal or reason
 
+    def parted_input(self, known: Sequence[Tensor]) -> Refusal | None:
+        """A graph works on copies of its inputs, which must not part from memory that it reaches in another way."""
+        trained = {state.memory_of(param) for group in self._tables() for param in group["params"]}
+        others = list(map(state.memory_of, (*known, *self.inputs)))
+        for tensor, version in zip(self.inputs, self._versions, strict=True):
+            memory, is_changed = state.memory_of(tensor), questions.version(tensor) != version
+            if tensor.numel() and memory in trained:
+                return Refusal("an optimizer updates one of its arguments; make that an nn.Parameter")
+            if tensor.numel() and (is_changed or id(tensor) in self.exposed) and others.count(memory) > 1:
+                return Refusal("it changes an argument that shares memory with another tensor; change a copy")
+        return None
+
     def on_member(self, member: Any) -> None:
         if not self.is_paused and not isinstance(member, GradScaler) and any(member is each for each in self._helpers):
             kind = type(member).__name__
@@ -98,26 +112,26 @@ class Watch(Observer):
                     self.findings.products.add(place)
                     self.note_made(tensor)
         self._mark_settings()
-        self._has_used_gradients |= name != "zero_grad"
-        if not self._has_used_gradients:
+        self._may_clear_first &= name == "zero_grad"
+        if self._may_clear_first:
             self.findings.first_calls.append(functools.partial(call_method, owner, name, args, kwargs))
         if result is not None:
             self.refuse(refusal.here(f"gets a result from `{name}`, which a replay cannot; call it outside the step"))
         return result
 
     def on_backward(self, backward: Callable[[], None]) -> None:
-        self.findings.has_backward = self._has_used_gradients = True
+        self.findings.has_backward, self._may_clear_first = True, False
         self._check_settings()
         with self.unshadowed():  # hooks on parameters run at each replay too
             backward()
         self._mark_settings()
 
     def on_grad(self, access: Function, leaf: Tensor, *assigned: Tensor | None) -> Any:
-        self._has_used_gradients |= not assigned
+        self._may_clear_first &= bool(assigned)
         return access(leaf) if access.__name__ != "__set__" else access(leaf, *assigned)
 
     def on_question(self, formula: Formula) -> None:
-        return None
+        self._may_clear_first &= not formula.reads_inputs  # the call that is captured may get another answer
 
     def on_wait(self, reason: str) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -149,7 +163,7 @@ class Watch(Observer):
 
     def _current_settings(self) -> list[Any]:
         tables = [*self._tables(), *map(vars, self._helpers)]
-        return [value for table in tables for value in table.values()]
+        return [holders.is_any_postponing(), *(value for table in tables for value in table.values())]
 
     def _mark_settings(self) -> None:
         for group in self._tables():  # equal numbers of our own, so that assigning the same rate again shows too
@@ -159,8 +173,9 @@ class Watch(Observer):
     def _check_settings(self) -> None:
         now = self._current_settings()
         if len(now) != len(self._settings) or any(map(operator.is_not, now, self._settings)):
-            cure = "set it outside the step, or use a scheduler from torch.optim.lr_scheduler"
-            self.refuse(Refusal(f"it sets an optimizer's rate or another setting, which a replay would not; {cure}"))
+            cure = "do that outside the step; for a rate, use a scheduler from torch.optim.lr_scheduler"
+            fault = "it sets an optimizer's rate or another setting, itself or by a method other than `step`"
+            self.refuse(Refusal(f"{fault}, which a replay would not; {cure}"))
 
     def _host_generators(self) -> list[Any]:
         states: list[Any] = [random.getstate()]

@@ -16,6 +16,8 @@ class Holder(Bucketer[B]):
     is_holding = False
     #: Set once a wrapper or an ordinary optimizer needs the same gradients: they then stay in `.grad` until the step.
     leaves_gradients = False
+    #: Whether backward sends nothing, as under `no_sync`.
+    postpones = False
 
     def leave_gradients(self) -> None:
         self.leaves_gradients = True
@@ -26,6 +28,10 @@ def of(params: Iterable[Tensor]) -> list[Holder[Any]]:
     every = [each for each in living() if isinstance(each, Holder)]
     listed = list(params) if every else []
     return [each for each in every if any(map(each.watches, listed))]
+
+
+def is_any_postponing() -> bool:
+    return any(each.postpones for each in living() if isinstance(each, Holder))
 
 
 def leave_gradients_of(params: Iterable[Tensor]) -> None:

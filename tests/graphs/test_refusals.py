@@ -1,8 +1,8 @@
 """What cannot be captured gives one message, and trains as if apex.capture were not there."""
 
-import collections
 import functools
 import itertools
+import queue
 import random
 import types
 import warnings
@@ -120,11 +120,43 @@ def test_numbers_from_a_source_on_the_host(device, make):
 
 def test_a_batch_that_is_fetched_inside_is_not_lost(device):
     def program(capture):
-        model, source = network(device), collections.deque(batches(device, 8))
-        step = capture(lambda: model(source.popleft()).detach())
+        model, source = network(device), queue.SimpleQueue()
+        for x in batches(device, 8):
+            source.put(x)
+        step = capture(lambda: model(source.get()).detach())
         return [step() for _ in range(8)]
 
     assert_one_message(program, "pass that as an argument", replays=1)
+
+
+def clamp(x, other):
+    with torch.no_grad():
+        x.clamp_(-0.5, 0.5)
+    return other.sum()
+
+
+@pytest.mark.parametrize(
+    ("use", "is_trained", "message"),
+    [
+        (clamp, True, "an optimizer updates one of its arguments"),
+        (clamp, False, "an argument that shares memory"),
+        (lambda x, _: torch.nn.utils.clip_grad_norm_([x], 0.01), False, r"test_refusals.py:\d+ .*argument's `.grad`"),
+    ],
+)
+def test_an_argument_that_is_reached_in_two_ways(device, use, is_trained, message):
+    def program(capture):
+        latent = torch.ones(6, 8, device=device, requires_grad=True)
+        optimizer = FusedAdam([latent if is_trained else torch.ones(1, device=device)], lr=0.1)
+
+        @capture
+        def step(given, x):
+            (given - x).square().sum().backward()
+            optimizer.step()
+            return use(given, latent.detach())
+
+        return [step(latent, x) for x in batches(device, 7)], latent, latent.grad
+
+    assert_one_message(program, message)
 
 
 def test_a_variable_that_always_changes(device):

@@ -35,8 +35,8 @@ class Reducer(holders.Holder[Gradients]):
         self._places: dict[int, tuple[Gradients, Slot]] = {}
         #: Puts new parameters in buckets, and is None when there are none.
         self.place: weakref.WeakMethod[Callable[[], None]] | None = None
-        #: While `postpones`, backward sends nothing, and leaves `.grad` alone unless `is_greedy`.
-        self.postpones = self.is_greedy = False
+        #: While `postpones`, backward leaves `.grad` alone unless this is set.
+        self.is_greedy = False
         #: Set by what all ranks do alike, so that one without gradients still joins the round.
         self.owes_round = True
         #: Rises whenever the reduced gradients change.

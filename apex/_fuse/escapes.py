@@ -72,7 +72,7 @@ def _parts(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _callee(call: ast.Call) -> str:
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+    return call.func.id if isinstance(call.func, ast.Name) else getattr(call.func, "attr", "")
 
 
 def _use(fates: _Fates, value: ast.AST | None, uses: set[int]) -> None:

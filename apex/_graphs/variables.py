@@ -201,7 +201,7 @@ def _holds_tensors(log: Any) -> bool:
 
 def _setting(optimizer: Optimizer, key: str) -> str:
     """A tensor is read at each replay, so only its identity counts."""
-    values = [group.get(key) for group in optimizer.param_groups]
+    values: list[Any] = [group.get(key) for group in optimizer.param_groups]
     if key == "params":
         values = list(itertools.chain(*values))
     return repr([id(value) if isinstance(value, torch.Tensor) else value for value in values])

@@ -147,10 +147,12 @@ def _index(x: Tensor, recipe: Recipe, index: tuple[Any, ...]) -> Derived | None:
     """Slices and masks take no row twice."""
     covered = 0
     for part in index or [None]:
-        is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
-        if not (is_mask or part is ... or isinstance(part, (slice, int))):
+        if isinstance(part, Tensor) and part.dtype == torch.bool:
+            covered += part.dim()
+        elif isinstance(part, (slice, int)):
+            covered += 1
+        elif part is not ...:
             return None
-        covered += part.dim() if is_mask else part is not ...
     last = next(part for part in reversed(index) if part is not ... or covered < x.dim())
     reaches_classes = covered == x.dim() or any(part is ... for part in index)
     if reaches_classes and not (last is ... or (isinstance(last, slice) and last == slice(None))):

@@ -25,7 +25,7 @@ def test_every_causal_type(device):
     for name in NAMED.split():
         assert {"linear cross-entropy", "block", "rotary embedding"} <= set(results[name][0].swapped.values()), name
     if PAGE.exists():  # which families train at all depends on the libraries and the device
-        listed = {row.split()[1]: row for row in PAGE.read_text(encoding="utf-8").splitlines() if row.startswith("|")}
+        listed = {row.split()[1]: row for row in PAGE.read_text(encoding="utf-8").splitlines() if row[:2] == "| "}
         rows = {name: families.row(name, report) for name, (report, _) in results.items() if name in listed}
         assert len(rows) > 100
         assert rows.items() <= listed.items()

@@ -4,7 +4,6 @@ There the model's code computes its logits as usual, and a mode follows them to 
 from the head's input instead, so nothing uses the logits, and the compiler drops them.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -52,14 +51,6 @@ def forward(original: Any, model: Any, head: Any, args: tuple[Any, ...], kwargs:
     follower = _Follower(getattr(head, "weight", None))  # type: ignore[arg-type]
     with follower:
         output = original.forward(model, *args, **kwargs)
-    if not follower.is_fused or not transformers.is_output(output):
-        return output
-    # The compiler cannot change an output in place. What the model added to it is carried over.
-    fields = {field.name for field in dataclasses.fields(output)}
-    result = type(output)(**{name: value for name, value in output.items() if name in fields and name != "logits"})
-    for name, value in output.__dict__.items():
-        if name in output.keys() - fields:
-            result[name] = value
-        elif name not in fields:
-            setattr(result, name, value)
-    return result
+    if follower.is_fused and transformers.is_output(output) and "logits" in output:
+        transformers.set_field(output, "logits", None)
+    return output

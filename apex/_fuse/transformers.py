@@ -166,6 +166,6 @@ def set_field(output: Any, name: str, value: Any) -> None:
     """In place, since a caller may have added to an output. A field that is None is no key of it."""
     if value is None:
         OrderedDict.__delitem__(output, name)
-        vars(output)[name] = None
+        object.__setattr__(output, name, None)
     else:
         output[name] = value

@@ -19,8 +19,12 @@ from apex._ops import backend
 from apex._torch import tensor_of
 
 # These change nothing and read no tensor's values, so the tape need not run first.
-_HARMLESS = {getattr, hasattr, int, float, bool, range, min, max, math.sqrt, math.prod}
-_HARMLESS_METHODS = {"size", "dim", "view", "reshape", "transpose", "unsqueeze", "to", "contiguous", "get", "pop"}
+_HARMLESS = {getattr, hasattr, id, int, float, bool, dict, range, min, max, math.sqrt, math.prod}
+_HARMLESS_METHODS = {
+    Tensor: {"size", "dim", "view", "reshape", "transpose", "unsqueeze", "to", "contiguous"},
+    dict: {"get", "pop"},
+    ContextVar: {"get"},
+}
 _LINEAR, _DROPOUT = guards.stock_forward(nn.Linear), guards.stock_forward(nn.Dropout)
 
 
@@ -40,6 +44,8 @@ class Calls(Tape):
                 return function(*args, **kwargs)
             if isinstance(owner, nn.Module):
                 return self._follow(function.__func__, (owner, *args), kwargs)
+            if transformers.is_context_variable(owner) and Pending not in map(type, _torch.leaves((args, kwargs))):
+                return function(*args, **kwargs)
             return transformers.call_method(function, self.settle(args), self.settle(kwargs) if kwargs else kwargs)
         if isinstance(function, nn.Module):
             return self.call_module(function, args, kwargs)
@@ -88,6 +94,8 @@ class Calls(Tape):
         return NotImplemented if isinstance(copy, str) else copy(self, module, *args, **kwargs)
 
     def _call_function(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is torch.compiler.is_compiling:
+            return function(*args, **kwargs)
         if function.__name__ == "forward":  # under a decorator
             return self._follow(function, args, kwargs)
         if len(args) > 2 and (type(args[0]) is Pending or type(args[0]) is Tensor) and args[0].ndim == 4:
@@ -105,8 +113,7 @@ class Calls(Tape):
 
 def _is_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if function is not isinstance and function not in _HARMLESS:
-        owner = type(getattr(function, "__self__", None))
-        if owner not in (Tensor, dict, ContextVar) or function.__name__ not in _HARMLESS_METHODS:
+        if function.__name__ not in _HARMLESS_METHODS.get(type(getattr(function, "__self__", None)), ()):
             return False
     return Pending not in map(type, (*args, *kwargs.values()))
 

@@ -3,6 +3,7 @@
     y = f(x, k=1)        ->   y = tape.call(f, x, k=1)
     y = a + b            ->   y = tape.add(a, b)
     self.last = y        ->   self.last = tape.settle(y)
+    d[k] = y             ->   d[k] = tape.item(y, d)
     x += y               ->   x += tape.settle(y)
     y = f(x)             ->   y = ...; tape.share(y)        where y is read again and also handed out
 
@@ -15,6 +16,7 @@ import copy
 import dis
 import functools
 import linecache
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -136,7 +138,7 @@ def inner_codes(code: CodeType) -> Iterator[CodeType]:
 def _obstacle(definition: ast.FunctionDef) -> str | None:
     for node in (node for statement in definition.body for node in ast.walk(statement)):
         for description, kinds in _OPAQUE.items():
-            if isinstance(node, kinds):
+            if isinstance(node, kinds) and not _only_resets(node):
                 return description
         name = str(getattr(node, "attr", None) or getattr(node, "id", ""))
         if name.startswith("__") and not name.endswith("__"):
@@ -144,6 +146,15 @@ def _obstacle(definition: ast.FunctionDef) -> str | None:
         if isinstance(node, ast.Name) and name in _FRAME_READERS:
             return f"a use of {name}"
     return None
+
+
+def _only_resets(node: ast.AST) -> bool:
+    """Whether it is the `try` around a context variable's value. It handles no error, so one may surface later."""
+    return (
+        isinstance(node, ast.Try)
+        and not node.handlers
+        and all(re.fullmatch(r"\w+\.reset\(\w+\)", ast.unparse(statement)) for statement in node.finalbody)
+    )
 
 
 def _compile(definition: ast.FunctionDef, original: CodeType) -> CodeType:
@@ -202,6 +213,11 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        match node.targets:
+            case [ast.Subscript(value=ast.Name(id=name))]:
+                statements = self._assignment(node, False)
+                node.value = _on_tape("item", node.value, ast.Name(name, ast.Load()))
+                return statements
         return self._assignment(node, any(map(_stores_in_object, node.targets)))
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:

@@ -194,6 +194,12 @@ class Tape:
             self.run()
         return _real(value)
 
+    def item(self, value: Any, container: Any) -> Any:
+        """What to store in the container. A plain dict runs no code for it."""
+        if type(container) is dict and Pending not in map(type, _torch.leaves(value)):
+            return value
+        return self.settle(value)
+
     def share(self, value: Any) -> None:
         """Makes sure that a value is in another autograd node than its readers: see escapes.py."""
         if self.nodes and any(type(leaf) is Pending and leaf.value is None for leaf in _torch.leaves(value)):

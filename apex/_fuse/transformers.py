@@ -30,6 +30,11 @@ def is_conv1d(forward: Any) -> bool:
     return _is_function(forward, "pytorch_utils", "Conv1D.forward")
 
 
+def is_context_variable(value: Any) -> bool:
+    """Of the kernels library, which sets one around attention. Its methods only keep a value."""
+    return type(value).__name__ == "CompileableContextVar" and type(value).__module__.startswith("kernels.")
+
+
 def call_method(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls it, but fills an empty key-value cache without copying.
 

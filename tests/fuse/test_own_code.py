@@ -1,5 +1,6 @@
 """Whatever a module's own code does with its tensors means the same once it is fused."""
 
+import contextvars
 import gc
 import linecache
 import weakref
@@ -183,6 +184,28 @@ class Clamped(own.Apart):
 )
 def test_the_report_says_why_a_module_is_left(build, reason):
     assert reason in apex.fusion_report(apex.fuse(build())).left[""]
+
+
+CALLER = contextvars.ContextVar("caller", default=None)
+
+
+class Announcing(own.PreNorm):
+    def forward(self, x):
+        notes, normed = {}, self.a(x)
+        notes["caller"] = id(self)
+        notes["normed"] = normed
+        token = CALLER.set(notes)
+        try:
+            return x + self.feed(normed) * CALLER.get()["normed"]
+        finally:
+            CALLER.reset(token)
+
+
+def test_a_context_variable_may_be_set_around_a_block(device):
+    fused, plain = pair(Announcing(own.Apart, 0.0), device)
+    assert apex.fusion_report(fused).swapped[""] == "block"
+    assert_same_step(fused, plain, activations(device))
+    assert CALLER.get() is None
 
 
 def norm(x):

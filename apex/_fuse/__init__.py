@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from apex._fuse import classes, heads, loss, transformers
+from apex._fuse import classes, heads, loss, peft, transformers
 from apex._fuse.plan import Plan, Verdict
 from apex._graphs import model as graphed
 
@@ -68,7 +68,7 @@ def fusion_report(model: nn.Module) -> Report:
     _check(model)
     report = Report({}, {})
     for name, module, (form, obstacle, _), _ in _survey(model):
-        if form and not classes.is_swapped(module):
+        if form and not classes.is_swapped(module) and not (form == peft.NAME and _is_inside(name, report)):
             obstacle = "apex.fuse has not been asked to swap it"
         elif form == loss.NAME:
             obstacle = loss.why_not_fused(module)
@@ -77,6 +77,13 @@ def fusion_report(model: nn.Module) -> Report:
         elif form:
             report.swapped[name] = form
     return report
+
+
+def _is_inside(name: str, report: Report) -> bool:
+    """Of a module whose calls go through a tape, which serves the adapters that came later."""
+    parts = name.split(".")
+    forms = (report.swapped.get(".".join(parts[:depth])) for depth in range(len(parts)))
+    return any(form and form != loss.NAME for form in forms)
 
 
 def _check(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from apex import _torch
-from apex._fuse import guards, leaves, program, transformers
+from apex._fuse import guards, leaves, peft, program, transformers
 from apex._fuse.patterns import elementwise, linear, rotary
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import HANDLERS, Pending, Tape
@@ -70,11 +70,12 @@ class Calls(Tape):
         return a + b
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        skips = _torch.may_skip_call(module)
-        if self._answers is not None:
-            skips = self._answers.setdefault(id(module), skips)
-        result = self.run_forward(module, args, kwargs) if skips else NotImplemented
+        result = self.run_forward(module, args, kwargs) if self._may_skip(module) else NotImplemented
         return self.call_as_usual(module, args, kwargs) if result is NotImplemented else result
+
+    def _may_skip(self, module: nn.Module) -> bool:
+        skips = _torch.may_skip_call(module)
+        return skips if self._answers is None else self._answers.setdefault(id(module), skips)
 
     def run_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NotImplemented, with nothing done, if the module must be called as usual."""
@@ -90,6 +91,9 @@ class Calls(Tape):
                 found = leaves.identify(module, x, self.autocast)
                 if not isinstance(found, str):
                     return found.record(self, module, x)
+        elif peft.is_layer(module):
+            is_plain = len(args) == 1 and not kwargs and functional.linear in HANDLERS
+            return peft.record(self, module, args[0], self._may_skip) if is_plain else NotImplemented
         copy = rewritten(guards.original_of(type(module)).forward)
         return NotImplemented if isinstance(copy, str) else copy(self, module, *args, **kwargs)
 
@@ -125,7 +129,10 @@ def run_module(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: 
         x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if x is None or not backend.on_kernel(x):
         return NotImplemented
-    copy, tape = rewritten(original.forward), Calls(x.device)
+    tape = Calls(x.device)
+    if peft.is_layer(module):
+        return tape.settle(tape.run_forward(module, args, kwargs))
+    copy = rewritten(original.forward)
     return NotImplemented if isinstance(copy, str) else tape.settle(copy(tape, module, *args, **kwargs))
 
 

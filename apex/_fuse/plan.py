@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch
-from apex._fuse import calls, guards, leaves, match, program, transformers
+from apex._fuse import calls, guards, leaves, match, peft, program, transformers
 from apex._fuse.patterns import activation, elementwise, gated, linear, norm, rotary
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import Pending, Tape
@@ -48,6 +48,11 @@ class Plan:
         return self._verdicts[module]
 
     def _of_parent(self, module: nn.Module) -> Verdict:
+        if peft.is_layer(module):
+            obstacle = peft.obstacle(module)
+            return Verdict(None if obstacle else peft.NAME, obstacle)
+        if peft.owns(module):  # a wrapper of a model or a module, which has its own verdict
+            return Verdict()
         parts = list(module.modules())[1:]
         if not any(map(_is_linear, parts)) or _forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
             return Verdict()

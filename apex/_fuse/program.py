@@ -15,11 +15,18 @@ from torch import Tensor
 from apex import _torch
 from apex._fuse import guards
 from apex._fuse import tape as tapes
-from apex._fuse.patterns import elementwise, gated, linear, norm, residual, rotary
+from apex._fuse.patterns import elementwise, gated, linear, lora, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
 from apex._ops import backend
 
-_RULES = (rotary.take_in_norms, norm.take_in_casts, residual.take_in_sums, gated.find, linear.take_in_neighbours)
+_RULES = (
+    rotary.take_in_norms,
+    norm.take_in_casts,
+    residual.take_in_sums,
+    gated.find,
+    lora.stack,
+    linear.take_in_neighbours,
+)
 
 
 class _Backward(NamedTuple):
@@ -52,7 +59,7 @@ class Program:
         graph = Graph(nodes, set(in_use))
         graph.prune()
         # A dropout that nothing reads still moves the random stream.
-        idle = [node for node in nodes if isinstance(node.step, elementwise.Dropout) and node not in graph.nodes]
+        idle = [node for node in nodes if node.step.draws and node not in graph.nodes]
         if idle:
             graph = Graph(nodes, {*in_use, *(node.outputs[0] for node in idle)})
             graph.prune()

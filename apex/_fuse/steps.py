@@ -21,6 +21,11 @@ class Step:
     #: Whether backward can add the first input's gradient so far into its own.
     absorbs: ClassVar[bool] = False
 
+    @property
+    def draws(self) -> bool:
+        """Whether, as recorded, it moves the random stream."""
+        return False
+
     def portable(self, inputs: Sequence[Any], saved: Values | None) -> Values:
         """The outputs, by differentiable operators. Given what `forward` saved, it draws no new random numbers."""
         raise NotImplementedError

@@ -81,6 +81,10 @@ class Dropout(Step):
         return (functional.dropout(x, self.rate) if saved is None else x * saved[-1] * self.scale,)
 
     @property
+    def draws(self) -> bool:
+        return True
+
+    @property
     def scale(self) -> float:
         return 1 / (1 - self.rate)
 

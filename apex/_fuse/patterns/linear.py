@@ -22,14 +22,21 @@ from apex._fuse.tape import Tape, handles
 from apex._ops import activation, dense_passes, gated, wide_product
 
 
+class Layer(Step):
+    """Reads x and then parameters; after a gated activation, that one's inputs come first and last."""
+
+    dtype: torch.dtype  # of the GEMMs' operands
+    before: Gated | None
+    parameter_dtypes: tuple[torch.dtype | None, ...]
+
+
 @dataclass(frozen=True, eq=False)
-class Linear(Step):
-    """Reads x, the weight and the bias; after a gated activation, that one's inputs come first and last."""
+class Linear(Layer):
+    """Its parameters are the weight and the bias."""
 
     gain: ClassVar = 0.5
-    dtype: torch.dtype  # of the GEMMs' operands
-    weight_dtype: torch.dtype
-    bias_dtype: torch.dtype | None
+    dtype: torch.dtype
+    parameter_dtypes: tuple[torch.dtype, torch.dtype | None]
     is_transposed: bool  # the weight is [in, out]
     is_frozen: bool
     before: Gated | None = None
@@ -52,10 +59,10 @@ class Linear(Step):
         return outputs, (None if self.is_frozen and not self.before else x, weight, up, *saved)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
-        (x, weight, up, kept), (grad,) = saved, grads
+        (x, weight, up, kept), (grad,), (weight_dtype, bias_dtype) = saved, grads, self.parameter_dtypes
         grad_x = grad_up = grad_weight = grad_bias = None
         if self.after or wanted[2] or grad.dtype != self.dtype:
-            grad, grad_bias = self._backward_after(grad, kept, self.bias_dtype if wanted[2] else None)
+            grad, grad_bias = self._backward_after(grad, kept, bias_dtype if wanted[2] else None)
         matrix, rows = weight.t() if self.is_transposed else weight, grad.flatten(0, -2)
         if self.before:
             grad_x, grad_up, x = gated.backward(rows.mm(matrix), x, up, self.before.spec, wanted[1], True)
@@ -64,9 +71,7 @@ class Linear(Step):
         elif wanted[0]:
             grad_x = grad.matmul(matrix) if grad.is_contiguous() else rows.mm(matrix).unflatten(0, grad.shape[:-1])
         if wanted[1]:
-            left, right = (x.flatten(0, -2), rows) if self.is_transposed else (rows, x.flatten(0, -2))
-            is_wide = self.weight_dtype != self.dtype
-            grad_weight = wide_product.product(left.t(), right, self.weight_dtype) if is_wide else left.t().mm(right)
+            grad_weight = weight_gradient(rows, x.flatten(0, -2), weight_dtype, self.is_transposed)
         return grad_x, grad_weight, grad_bias, grad_up
 
     def _backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
@@ -76,17 +81,29 @@ class Linear(Step):
         return dense_passes.backward(grad, self.dtype, bias_dtype, kind, kept)
 
 
+def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype, is_transposed: bool = False) -> Tensor:
+    left, right = (x, grad) if is_transposed else (grad, x)
+    return left.t().mm(right) if dtype == grad.dtype else wide_product.product(left.t(), right, dtype)
+
+
 def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> Any:
-    if (x := tape.take(x)) is None or not tape.serves(weight) or not (bias is None or tape.serves(bias)):
+    if (x := tape.take(x)) is None:
         return NotImplemented
-    of_bias = (None, None) if bias is None else (bias.shape, bias.dtype)
-    layer, shape = _layer(
-        x.shape, x.dtype, weight.shape, weight.dtype, *of_bias, tape.autocast, is_transposed, weight.requires_grad
-    )
+    layer, shape = step_for(tape, x, weight, bias, is_transposed)
     if layer is None:
         return NotImplemented
     inputs = (cast_slot(tape, x, layer.dtype), tape.constant(weight), 0 if bias is None else tape.constant(bias))
     return tape.record(layer, inputs, shape, layer.dtype)
+
+
+def step_for(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool) -> tuple[Linear | None, torch.Size]:
+    """The step and its result's shape. There is none for operands that torch would refuse, or no node may read."""
+    if not tape.serves(weight) or not (bias is None or tape.serves(bias)):
+        return None, x.shape
+    of_bias = (None, None) if bias is None else (bias.shape, bias.dtype)
+    return _layer(
+        x.shape, x.dtype, weight.shape, weight.dtype, *of_bias, tape.autocast, is_transposed, weight.requires_grad
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,13 +111,12 @@ def _layer(
     shape: torch.Size, dtype: torch.dtype, sizes: torch.Size, weight_dtype: torch.dtype, bias_shape: torch.Size | None,
     bias_dtype: torch.dtype | None, autocast: torch.dtype | None, is_transposed: bool, is_trained: bool,
 ) -> tuple[Linear | None, torch.Size]:  # fmt: skip
-    """The step and its result's shape. There is none for operands that torch would refuse."""
     if len(sizes) != 2 or len(shape) < 2 or not (autocast or {weight_dtype, bias_dtype or dtype} == {dtype}):
         return None, shape
     features, width = (sizes[1], sizes[0]) if is_transposed else sizes
     if shape[-1] != width or bias_shape not in (None, (features,)):
         return None, shape
-    layer = step(Linear, autocast or dtype, weight_dtype, bias_dtype, is_transposed, not is_trained)
+    layer = step(Linear, autocast or dtype, (weight_dtype, bias_dtype), is_transposed, not is_trained)
     return layer, torch.Size((*shape[:-1], features))
 
 
@@ -110,7 +126,7 @@ def _linear(tape: Tape, input: Any, weight: Any, bias: Any = None, **others: Any
 
 
 def take_in_neighbours(graph: Graph) -> None:
-    for node in graph.of_kind(Linear):
+    for node in graph.of_kind(Layer):
         if before := graph.private_maker(node.inputs[0], Gated):
             node.change(before=before.step)
             node.inputs = [before.inputs[0], *node.inputs[1:], before.inputs[1]]
@@ -126,13 +142,13 @@ def take_in_neighbours(graph: Graph) -> None:
 def parameter_casts(graph: Graph) -> list[tuple[int, torch.dtype]]:
     return [
         (slot, node.step.dtype)
-        for node in graph.of_kind(Linear)
-        for slot, dtype in zip(node.inputs[1:3], (node.step.weight_dtype, node.step.bias_dtype), strict=True)
+        for node in graph.of_kind(Layer)
+        for slot, dtype in zip(node.inputs[1:], node.step.parameter_dtypes, strict=False)
         if slot and dtype != node.step.dtype
     ]
 
 
 def shared_inputs(graph: Graph) -> set[int]:
     """The slots that linear layers alone read. In backward the first makes a tensor that the rest add to."""
-    plain = [node for node in graph.of_kind(Linear) if node.step.before is None]
+    plain = [node for node in graph.of_kind(Layer) if node.step.before is None]
     return {node.inputs[0] for node in plain if all(reader in plain for reader in graph.readers(node.inputs[0]))}

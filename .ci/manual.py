@@ -1,6 +1,7 @@
-"""Runs the Python in the README and the manual, each page in a process and a folder of its own. It needs transformers.
+"""Runs the Python in the README and the manual, each page in a process and a folder of its own.
 
-A block that goes on from the reader's own program finds that program's names in `STAND_INS`.
+A block that goes on from the reader's own program finds that program's names in `STAND_INS`. The pages need
+transformers, accelerate and peft.
 """
 
 import multiprocessing

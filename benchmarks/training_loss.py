@@ -1,4 +1,4 @@
-"""Compares the losses of GPT-2 small and a Llama, trained with and without apex. It needs transformers."""
+"""Compares the losses of models trained with and without apex. It needs transformers and peft."""
 
 import importlib.metadata
 import re
@@ -17,7 +17,7 @@ LARGEST_GAP = 0.02
 TORCH = Setup("torch, AdamW")
 APEX = Setup("apex.fuse, FusedAdam", "apex", moment_dtype=torch.float32)
 APEX_NARROW = Setup("apex.fuse, FusedAdam (bf16 moments)", "apex", moment_dtype=torch.bfloat16)
-SETUPS = {"gpt2": [TORCH, APEX], "llama": [TORCH, APEX, APEX_NARROW]}
+SETUPS = {"gpt2": [TORCH, APEX], "llama": [TORCH, APEX, APEX_NARROW], "lora": [TORCH, APEX], "moe": [TORCH, APEX]}
 
 Curves = dict[tuple[str, Setup], list[float]]
 
@@ -48,8 +48,8 @@ def train(workload: str, setup: Setup) -> list[float]:
 def _plot(curves: Curves, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (workload, setups) in zip(figure.subplots(1, len(SETUPS)), SETUPS.items(), strict=True):
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
+    for axes, (workload, setups) in zip(figure.subplots(2, len(SETUPS) // 2).flat, SETUPS.items(), strict=True):
         for setup, style in zip(setups, ["-", "--", ":"], strict=False):
             axes.plot(curves[workload, setup], style, linewidth=1, label=setup.title)
         axes.set(title=str(WORKLOADS[workload]), xlabel="step", ylabel="loss")
@@ -70,7 +70,7 @@ def report(curves: Curves, folder: Path) -> None:
     note = (
         f"transformers {importlib.metadata.version('transformers')}. {STEPS} steps from one seed on the words of "
         f"Python's docstrings, at a rate that rises to {LEARNING_RATE}. Losses are means of {WINDOW} steps. GPT-2 is "
-        "fp32 under bf16 autocast, and the Llama bf16."
+        "fp32 under bf16 autocast, and the others bf16, with fp32 adapters for LoRA."
     )
     header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch"]
     table, picture = markdown_table(header, lines), "![The loss at each step](training-loss.png)"

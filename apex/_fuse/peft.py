@@ -54,8 +54,9 @@ def obstacle(module: nn.Module) -> str | None:
     parts = _read(module, _torch.may_skip_call)
     if isinstance(parts, str):
         return parts
-    if type(parts.weight) is not nn.Parameter or parts.weight.dtype not in KERNEL_DTYPES:
-        return "its weight is quantised, sharded, or not of fp32, fp16 or bf16"
+    # FSDP2 has a plain weight in a DTensor's place during a call.
+    if type(parts.weight).__name__ not in ("Tensor", "Parameter", "DTensor") or parts.weight.dtype not in KERNEL_DTYPES:
+        return "its weight is quantised, or not of fp32, fp16 or bf16"
     return None
 
 

@@ -24,6 +24,9 @@ SPEED_TARGETS = [
     ("capture", PEERS, 1.4, ["gpt2", "smollm", "qwen3", "bert", "vit"]),
     ("capture", PEERS, 1.15, ["gemma3"]),
     ("capture", PEERS, 1.08, ["llama"]),
+    ("fuse", ["eager", "liger"], 1.3, ["lora"]),
+    ("capture", [name for name in PEERS if SETUPS[name].compile], 1.2, ["lora"]),
+    ("fuse", ["eager", "liger"], 1.5, ["moe"]),
 ]
 MOST_WARM_UP_SECONDS, MOST_RESERVED = 5, 1.15
 
@@ -111,7 +114,7 @@ def _check_targets(workload: str, rows: dict[str, Row]) -> None:
             best = min(rivals, key=lambda peer: rows[peer]["wall_ms"])
             ratio = rows[best]["wall_ms"] / rows[ours]["wall_ms"]
             check_target(f"{workload}, {ours}: {ratio:.2f}× {best}, best of {len(rivals)}; {least}×", ratio >= least)
-    bounds = [("fuse", "liger", "allocated_gb", 1.0)] if workload in _DENSE else []
+    bounds = [("fuse", "liger", "allocated_gb", 1.0)]
     for ours in ("graphs", "capture"):
         bounds.append((ours, "fuse", "reserved_gb", MOST_RESERVED))
         if ours in rows:

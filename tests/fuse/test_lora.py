@@ -307,9 +307,9 @@ def test_a_result_that_nothing_reads_still_draws_its_dropout(device):
     assert_same_step(*pair(Idle(), device, lora_dropout=0.3), activations(device))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_and_accumulation(device, reentrant):
-    both, x = pair(block(), device, lora_dropout=0.2 * reentrant), activations(device)
+@pytest.mark.parametrize(("reentrant", "rate"), [(False, 0.0), (False, 0.2), (True, 0.2)])
+def test_checkpointing_and_accumulation(device, reentrant, rate):
+    both, x = pair(block(), device, lora_dropout=rate), activations(device)
     for model in both:
         torch.manual_seed(0)
         for _ in range(2):

@@ -1,5 +1,7 @@
 """TRL's trainers take the same steps with apex.fuse and FusedAdam as without."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -7,17 +9,11 @@ import apex
 from apex._fuse.program import Program
 from apex.optimizers import FusedAdam
 from tests.clients.support import require
+from tests.fuse.models import VOCABULARY, build, transformers
 from tests.op_contract import error_of
 
 require("trl", "1.20")
-
-import datasets
-import peft
-import tokenizers
-import transformers
-import trl
-
-from tests.fuse.models import VOCABULARY, build
+datasets, peft, tokenizers, trl = map(importlib.import_module, ("datasets", "peft", "tokenizers", "trl"))
 
 RATE, STEPS = 1e-2, 3
 TRAINERS = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +20,7 @@ from tests.fuse import models
 from tests.fuse.hand_written import WIDTH, assert_same_step, step
 from tests.fuse.test_blocks import activations, nodes_behind
 from tests.op_contract import error_of
+from tests.processes import ON_LOOPBACK
 
 peft = pytest.importorskip("peft", minversion="0.17")
 
@@ -335,3 +336,28 @@ def test_copies_pickles_and_torch_compile(device):
         assert_same_step(other, plain, x)
     assert fused.state_dict().keys() == plain.state_dict().keys()
     assert_same_step(torch.compile(fused.base_model.model, backend="eager", fullgraph=True), plain, x)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    for name, value in ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield distributed.device_mesh.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_under_a_wrapper(stand_ins, one_rank, wrapper):
+    (fused, plain), x = pair(block(), "cpu"), activations("cpu")
+    if wrapper == "DDP":
+        fused = nn.parallel.DistributedDataParallel(fused, gradient_as_bucket_view=True)
+    else:
+        fsdp = pytest.importorskip("torch.distributed.fsdp")
+        fsdp.fully_shard(fused.base_model.model.feed, mesh=one_rank)
+        fsdp.fully_shard(fused, mesh=one_rank)
+    assert list(apex.fusion_report(fused).swapped.values()).count("LoRA") == 5
+    for _ in range(2):
+        ours = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in step(fused, x)]
+        assert_close(ours, step(plain, x), rtol=2e-4, atol=2e-4)
+    assert is_fused(fused(x))

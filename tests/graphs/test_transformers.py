@@ -118,6 +118,14 @@ def test_features(device, feature, whole_step):
     training(make, device, "plain", whole_step, count=6)(replays=3)
 
 
+@pytest.mark.kernels(skip_plain_cpu=True)
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_fused_adapters_whose_gradients_share_memory(device, whole_step):
+    peft = pytest.importorskip("peft")
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    training(lambda: peft.get_peft_model(build("llama", device), adapters), device, "plain", whole_step, 6)(replays=3)
+
+
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_a_sparse_batch_leaves_rows_out_and_a_full_one_loses_none(device, whole_step, monkeypatch):
     monkeypatch.setattr(ignored_rows, "_LEAST_WORK", 0)

@@ -131,7 +131,7 @@ class Adapted(linear.Layer):
         mask, scale = mask.flatten(0, -2), self.dropout.scale
         return dense_passes.backward(rows, self.dtype, None, mask=mask, scale=scale, overwrite=overwrite)[0]
 
-    def _by_role(self, parameters: Sequence[Any]) -> list[Sequence[Any]]:
+    def _by_role(self, parameters: Sequence[Any]) -> list[Any]:
         return [parameters[role : len(self.parameter_dtypes) : _EACH] for role in range(_EACH)]
 
     def _parts(self, stacked: Tensor, dim: int) -> Sequence[Tensor]:

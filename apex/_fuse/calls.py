@@ -116,10 +116,9 @@ class Calls(Tape):
 
 
 def _is_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if function is not isinstance and function not in _HARMLESS:
-        if function.__name__ not in _HARMLESS_METHODS.get(type(getattr(function, "__self__", None)), ()):
-            return False
-    return Pending not in map(type, (*args, *kwargs.values()))
+    methods = _HARMLESS_METHODS.get(type(getattr(function, "__self__", None)), ())
+    is_known = function is isinstance or function in _HARMLESS or function.__name__ in methods
+    return is_known and Pending not in map(type, (*args, *kwargs.values()))
 
 
 def run_module(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

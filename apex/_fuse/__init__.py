@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from apex._fuse import classes, heads, loss, peft, transformers
+from apex._fuse.patterns import experts
 from apex._fuse.plan import Plan, Verdict
 from apex._graphs import model as graphed
 
@@ -30,8 +31,8 @@ def fuse(model: Model, *, keep_logits: bool = False, eval_logits: bool = True, g
         raise ValueError("apex.fuse: keep_logits=True and eval_logits=False contradict each other; give one of them")
     graphed.disable(model)
     for _, module, verdict, head in list(_survey(model)):
-        if verdict.form and not classes.is_swapped(module):
-            classes.swap(module)
+        if verdict.form and not _is_swapped(module):
+            (experts.swap if verdict.form == experts.NAME else classes.swap)(module)
         if verdict.form == loss.NAME:
             vars(module)[loss.SKIPS] = "never" if keep_logits else "in training" if eval_logits else "always"
             vars(module).update({loss.HEAD: head} if head else {})
@@ -68,7 +69,7 @@ def fusion_report(model: nn.Module) -> Report:
     _check(model)
     report = Report({}, {})
     for name, module, (form, obstacle, _), _ in _survey(model):
-        if form and not classes.is_swapped(module) and not (form == peft.NAME and _is_inside(name, report)):
+        if form and not _is_swapped(module) and not (form == peft.NAME and _is_inside(name, report)):
             obstacle = "apex.fuse has not been asked to swap it"
         elif form == loss.NAME:
             obstacle = loss.why_not_fused(module)
@@ -91,6 +92,10 @@ def _check(model: nn.Module) -> None:
         raise TypeError(f"apex.fuse works on a torch.nn.Module, not a {type(model).__name__}; pass the model itself")
 
 
+def _is_swapped(module: nn.Module) -> bool:
+    return classes.is_swapped(module) or experts.is_swapped(module)
+
+
 def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | None]]:
     """Each module's name, itself, its verdict, and for a hand-written language model the path of its head."""
     plan, modules = Plan(), dict(model.named_modules())
@@ -103,8 +108,11 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | N
             verdict = Verdict(None, loss.NO_HEAD if transformers.predicts_tokens(module) else None, True)
         elif head and not owners and module is model:
             verdict = Verdict(None, loss.NO_LOSS, True)
+        elif transformers.is_experts(module):
+            reason = experts.why_not_fused(module)
+            verdict = Verdict(None if reason else experts.NAME, reason)
         else:
             verdict = plan.verdict(module)
-        if verdict.form and not classes.is_swapped(module) and (reason := classes.why_not_swappable(module)):
+        if verdict.form and not _is_swapped(module) and (reason := classes.why_not_swappable(module)):
             verdict = verdict._replace(form=None, obstacle=reason)
         yield name, module, verdict, owners.get(name)

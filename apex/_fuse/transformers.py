@@ -14,6 +14,15 @@ from apex import _torch
 # A version whose cache layers mention anything else may keep state that `_adopt` would not set.
 _KNOWN_NAMES = {"keys", "values", "dtype", "device", "is_initialized", "lazy_initialization", "torch", "tensor", "cat"}
 _FIRST_TRL_WITHOUT_LOGITS = (1, 10)
+_EXPERTS_HOME = "transformers.integrations.moe"
+_EXPERTS_FLAGS = {
+    "has_bias": "its projections have biases",
+    "has_gate": "it has no gate",
+    "has_post_expert_norm": "it has a norm after each expert",
+    "is_concatenated": "its gate and its values are interleaved",
+}
+#: The default implementations of experts: the first of version 5, and that of its later releases.
+GROUPED_EXPERTS, AUTOMATIC_EXPERTS = "grouped_mm", "auto"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,3 +183,46 @@ def set_field(output: Any, name: str, value: Any) -> None:
         object.__setattr__(output, name, None)
     else:
         output[name] = value
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether its class has the decorator `use_experts_implementation`."""
+    forward = getattr(type(module), "forward", None)
+    return getattr(forward, "__globals__", {}).get("__name__") == _EXPERTS_HOME
+
+
+def experts_functions() -> Any:
+    """The registry of implementations, each a function of the module and its three arguments."""
+    return sys.modules[_EXPERTS_HOME].ALL_EXPERTS_FUNCTIONS
+
+
+def experts_implementation(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def experts_matrices(module: nn.Module) -> tuple[Tensor, Tensor]:
+    return _torch.tensor_of(module, "gate_up_proj"), _torch.tensor_of(module, "down_proj")
+
+
+def why_not_plain_experts(module: Any) -> str | None:
+    """Why the grouped implementation would do more than two products with `act_fn(gate) * up` between them."""
+    home = sys.modules[_EXPERTS_HOME]
+    if not _asks(type(module).forward, id(home.ALL_EXPERTS_FUNCTIONS)):
+        return "it has implementations of its own, as quantised experts do"
+    # Each option of the decorator is an attribute, so one that a later release adds is seen too.
+    for name, default in home.use_experts_implementation.__kwdefaults__.items():
+        if type(default) is bool and name != "is_transposed" and getattr(module, name, default) != default:
+            return _EXPERTS_FLAGS.get(name, f"it has {name}={not default}")
+    gate = getattr(getattr(module, "_apply_gate", None), "__func__", None)
+    if not _is_function(gate, "integrations.moe", "_default_apply_gate"):
+        return "it has a gate of its own, such as a clamped one"
+    if not _is_function(home.ALL_EXPERTS_FUNCTIONS[GROUPED_EXPERTS], "integrations.moe", "grouped_mm_experts_forward"):
+        return f"the implementation {GROUPED_EXPERTS!r} has been replaced"
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _asks(forward: Any, registry: int) -> bool:
+    """Whether a decorated forward uses the registry of this id."""
+    variables = inspect.getclosurevars(forward)
+    return registry in map(id, (*variables.nonlocals.values(), *variables.globals.values()))

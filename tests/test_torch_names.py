@@ -46,6 +46,7 @@ def test_checks_pass_and_draw_no_random_number():
 PACKAGE = Path(apex.__file__).parent
 NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_getframe"}  # Python's
 NOT_TORCHS |= {"_attn_implementation", "_loss_function", "_custom_amp_unscale_grads"}  # transformers', and upstream's
+NOT_TORCHS |= {"_apply_gate"}  # of transformers' experts
 
 
 def is_private(name):

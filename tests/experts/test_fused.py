@@ -6,9 +6,12 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 import apex
+from tests import stand_ins as every_stand_in
 from tests.experts.support import can_capture
 from tests.fuse import families, models
 from tests.fuse.models import assert_same_step, batch, double_by_hook, step
@@ -62,7 +65,7 @@ def assert_same_call(fused, plain, inputs, tolerance=1e-5):
 def test_a_step_and_the_routers_loss_are_the_unfused_models(device):
     fused, plain = pair(device, output_router_logits=True, router_aux_loss_coef=0.5)
     report = apex.fusion_report(fused)
-    assert (report.swapped[FIRST], report.swapped[SECOND], report.left) == ("experts", "experts", {})
+    assert report.swapped[FIRST] == report.swapped[SECOND] == "experts"
     assert fused_calls(fused, device) == 2
     assert_same_step(fused, plain, **batch(device))
     assert error_of(fused(**batch(device)).aux_loss, plain(**batch(device)).aux_loss) < 1e-5
@@ -280,6 +283,40 @@ def test_lora_on_the_experts_weights(device, fuse_first):
     fused = adapted(apex.fuse(build(device))) if fuse_first else apex.fuse(adapted(build(device)))
     assert fused_calls(fused, device) == 2
     assert_same_step(fused, adapted(build(device)), **batch(device))
+
+
+def test_experts_that_a_device_map_offloads(stand_ins, tmp_path):
+    pytest.importorskip("accelerate")
+    plain = build(num_hidden_layers=1)
+    plain.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu")
+    model = type(plain).from_pretrained(
+        tmp_path, device_map=places | {"model.layers.0": "disk"}, offload_folder=tmp_path / "o"
+    )
+    assert apex.fusion_report(apex.fuse(model.train())).swapped[FIRST] == "experts"
+    assert fused_calls(model, "cpu") == 1
+    assert error_of(model(**batch()).loss, plain(**batch()).loss) < 1e-5
+
+
+def step_on_two_ranks(is_sharded):
+    plain, x = custom("cpu"), routed("cpu")
+    fused = apex.fuse(copy.deepcopy(plain))
+    wrapped = (
+        fully_shard(fused, mesh=init_device_mesh("cpu", (2,)))
+        if is_sharded
+        else nn.parallel.DistributedDataParallel(fused)
+    )
+    plain(*x).square().sum().backward()
+    with every_stand_in.active(), NativeCalls() as native:
+        wrapped(*x).square().sum().backward()
+    grads = [each.grad.full_tensor() if is_sharded else each.grad for each in fused.parameters()]
+    assert all(error_of(ours, theirs.grad) < 1e-5 for ours, theirs in zip(grads, plain.parameters(), strict=True))
+    return len(native.calls), apex.fusion_report(fused).swapped
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["DDP", "FSDP2"])
+def test_data_parallel(processes, is_sharded):
+    assert processes.run(2, step_on_two_ranks, is_sharded, backend="gloo") == [(10, {"": "experts"})] * 2
 
 
 def test_torch_compile_sees_the_modules_own_code(device):

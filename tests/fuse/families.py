@@ -127,6 +127,7 @@ _COLUMNS = {
     "MLP": {"SwiGLU", "GeGLU", "gated MLP", "MLP"},
     "Rotary": {"rotary embedding"},
     "Blocks": {"block"},
+    "Experts": {"experts"},
 }
 
 

@@ -27,6 +27,7 @@ class ConfigView:
     """A configuration that names our function. Pickles of fused models name this class, so it must keep its place."""
 
     __slots__ = ("_apex_config",)
+    _apex_config: Any
 
     def __init__(self, config: Any) -> None:
         object.__setattr__(self, "_apex_config", config)
@@ -62,7 +63,7 @@ def why_not_fused(module: Any) -> str | None:
     if reason := transformers.why_not_plain_experts(module):
         return reason
     if (name := _own_implementation(module)) not in _REPLACED:
-        return f"its implementation is {name!r}; call set_experts_implementation({_REPLACED[0]!r}) on the model"
+        return f"its implementation is {name!r}; call set_experts_implementation({_REPLACED[0]!r}) before apex.fuse"
     gate_up, down = transformers.experts_matrices(module)
     kind = _kind_of(module.act_fn, torch.empty(0, 0, dtype=torch.float32, device="cpu"))
     if isinstance(kind, str):

@@ -54,7 +54,7 @@ def check(logits: Tensor, labels: Tensor, smoothing: float, **per_row: Tensor) -
 def forward(spec: Spec, logits: Tensor, labels: Tensor) -> tuple[Tensor, op.Saved]:
     """Each row's loss. It saves the logits, the labels, each row's maximum, and its log-sum-exp less that maximum."""
     if backend.why_not_kernels(logits, labels):
-        losses, maxima, log_sums = _portable_rows(spec, logits, labels)
+        losses, maxima, log_sums = portable_rows(spec, logits, labels)
     else:
         losses = logits.new_empty(logits.shape[0], dtype=torch.float32)
         maxima, log_sums = torch.empty_like(losses), torch.empty_like(losses)
@@ -81,10 +81,11 @@ def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad_losses: T
 
 
 def portable(spec: Spec, logits: Tensor, labels: Tensor) -> Tensor:
-    return _portable_rows(spec, logits, labels)[0]
+    return portable_rows(spec, logits, labels)[0]
 
 
-def _portable_rows(spec: Spec, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def portable_rows(spec: Spec, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, its maximum, and its log-sum-exp less that maximum."""
     smoothing, padding_label = spec
     logits, labels = _widen(logits), labels.long()
     if padding_label is not None:

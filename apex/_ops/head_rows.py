@@ -23,7 +23,7 @@ class Spec(NamedTuple):
 
 def portable(spec: Spec, products: Tensor, labels: Tensor) -> Tensor:
     """Each row's loss, in at least fp32."""
-    logits = _logits(spec, products)
+    logits = logits_of(products, spec.logit_scale, spec.softcap)
     losses = cross_entropy.portable(cross_entropy.Spec(spec.smoothing, spec.ignore_index), logits, labels)
     if spec.z_loss == 0:
         return losses
@@ -37,7 +37,7 @@ def run(spec: Spec, products: Tensor, labels: Tensor, grad_losses: Tensor | None
     if backend.on_kernel(products, labels, grad_losses):
         _kernel(products, labels, *spec, grad_losses, losses)
         return
-    logits = _logits(spec, products)
+    logits = logits_of(products, spec.logit_scale, spec.softcap)
     plain = cross_entropy.Spec(spec.smoothing, spec.ignore_index)
     each, saved = cross_entropy.forward(plain, logits, labels)
     is_ignored = labels == spec.ignore_index
@@ -54,8 +54,8 @@ def run(spec: Spec, products: Tensor, labels: Tensor, grad_losses: Tensor | None
     products.copy_(grads.mul_(spec.logit_scale).masked_fill_(is_ignored[:, None], 0))
 
 
-def _logits(spec: Spec, products: Tensor) -> Tensor:
+def logits_of(products: Tensor, scale: float, softcap: float | None) -> Tensor:
     wide = products.to(torch.promote_types(products.dtype, torch.float32))
-    if spec.softcap is not None:
-        return spec.softcap * torch.tanh(wide * (spec.logit_scale / spec.softcap))
-    return wide if spec.logit_scale == 1 else wide * spec.logit_scale
+    if softcap is not None:
+        return softcap * torch.tanh(wide * (scale / softcap))
+    return wide if scale == 1 else wide * scale

@@ -101,6 +101,18 @@ def _is_worth_a_wait(count: Count, weight: Tensor) -> bool:
     return patience > 0
 
 
-def counted_first(labels: Tensor, ignore_index: int, kept: int) -> Tensor:
-    """The indices of `kept` rows: those that count, in their order, and then some that do not."""
-    return (labels == ignore_index).to(torch.uint8).argsort(stable=True)[:kept]
+class Kept:
+    """The rows of one call that enter the GEMMs: all, or those that count, in their order, and some that do not."""
+
+    def __init__(self, labels: Tensor, ignore_index: int, weight: Tensor) -> None:
+        self._rows, self._places = labels.shape[0], None
+        if (kept := rows_to_keep(labels, ignore_index, weight)) is not None:
+            self._places = (labels == ignore_index).to(torch.uint8).argsort(stable=True)[:kept]
+
+    def of(self, values: Tensor) -> Tensor:
+        return values if self._places is None else values.index_select(0, self._places)
+
+    def put_back(self, values: Tensor, others: int = 0) -> Tensor:
+        if self._places is None:
+            return values
+        return values.new_full((self._rows, *values.shape[1:]), others).index_copy_(0, self._places, values)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from apex._ops import backend, dense_passes, head_chunks, head_rows, ignored_rows, op
+from apex._ops.head_chunks import wide_dtype
 
 # The largest logsumexp for which an fp16 gradient with a z-loss is sure to fit.
 _MOST_TOTAL = 1024
@@ -42,9 +42,7 @@ def mean(total: Tensor, divisor: Tensor) -> Tensor:
 def portable(
     spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Tensor | None
 ) -> Tensor:
-    dtype = spec.dtype
-    products = functional.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    each = head_rows.portable(spec.rows, products, labels)
+    each = head_rows.portable(spec.rows, head_chunks.whole(hidden, weight, bias, spec.dtype), labels)
     return each if not spec.summed else each.sum() if divisor is None else mean(each.sum(), divisor)
 
 
@@ -58,7 +56,7 @@ def forward(
     else:
         # The gradient that each loss is taken to have. With the mean's share in it, the factor is usually 1.
         if spec.dtype == torch.float16 or divisor is None:
-            assumed = hidden.new_full((), _scale(spec), dtype=_wide(spec.dtype))
+            assumed = hidden.new_full((), _scale(spec), dtype=wide_dtype(spec.dtype))
         else:
             assumed = _share(divisor)
         each, *saved = _run(spec, inputs, assumed)
@@ -99,14 +97,10 @@ def _scaled(total: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
     return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))  # with no wide copy in between
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 def _run(spec: Spec, inputs: Sequence[Any], grad_losses: Tensor | None) -> Sequence[Tensor]:
     """The losses and, given their gradient, those of hidden, weight and bias. An unwanted one has no elements."""
     wanted = [False] * 3 if grad_losses is None else list(spec.wanted)
-    chunk_size, total_dtype, (hidden, weight) = spec.chunk_size, _wide(spec.dtype), inputs[:2]
+    chunk_size, total_dtype, (hidden, weight) = spec.chunk_size, wide_dtype(spec.dtype), inputs[:2]
     if wanted[1] and spec.dtype == weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
         # One chunk needs no sum in fp32, and the memory saved holds as many more rows as there are features.
         most = chunk_size or head_chunks.most_rows(*weight.shape) + weight.shape[1]
@@ -119,7 +113,7 @@ def _fake_sweep(
     hidden: Tensor, weight: Tensor, bias: Any, labels: Any, grad_losses: Any, wanted: list[bool], dtype: torch.dtype,
     total_dtype: torch.dtype, *_: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    wide, shapes = _wide(dtype), (hidden.shape, weight.shape, weight.shape[:1])
+    wide, shapes = wide_dtype(dtype), (hidden.shape, weight.shape, weight.shape[:1])
     return hidden.new_empty(hidden.shape[:1], dtype=wide), *(
         hidden.new_empty(shape, dtype=kind) if wants else hidden.new_empty(0)
         for shape, kind, wants in zip(shapes, (wide, total_dtype, wide), wanted, strict=True)
@@ -131,27 +125,19 @@ def _sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, grad_losses: Tensor | None, wanted: list[bool],
     dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    spec, wide, rows, places = head_rows.Spec(*options), _wide(dtype), hidden.shape[0], None
-    has_many_grads = grad_losses is not None and grad_losses.dim() > 0
-    if (kept := ignored_rows.rows_to_keep(labels, spec.ignore_index, weight)) is not None:
-        places = ignored_rows.counted_first(labels, spec.ignore_index, kept)
-        hidden, labels = hidden.index_select(0, places), labels[places]
-        grad_losses = grad_losses[places] if has_many_grads else grad_losses  # type: ignore[index]
-    labels, each = labels.contiguous(), hidden.new_empty(labels.shape, dtype=wide)
+    spec, wide = head_rows.Spec(*options), wide_dtype(dtype)
+    kept = ignored_rows.Kept(labels, spec.ignore_index, weight)
+    hidden, labels = kept.of(hidden), kept.of(labels).contiguous()
+    row_grads = kept.of(grad_losses) if grad_losses is not None and grad_losses.dim() > 0 else None
+    each = hidden.new_empty(labels.shape, dtype=wide)
 
-    def visit(chunk: slice, products: Tensor) -> None:
-        grads = grad_losses[chunk] if has_many_grads else grad_losses  # type: ignore[index]
-        head_rows.run(spec, products, labels[chunk], grads, each[chunk])
-
-    def in_place(values: Any) -> Any:
-        if places is None or values is None:
-            return values
-        return values.new_zeros(rows, *values.shape[1:]).index_copy_(0, places, values)
+    def visit(rows: slice, first_class: int, products: Tensor) -> None:
+        head_rows.run(spec, products, labels[rows], grad_losses if row_grads is None else row_grads[rows], each[rows])
 
     totals = [kind if wants else None for kind, wants in zip((wide, total_dtype, wide), wanted, strict=True)]
     grads = head_chunks.sweep(hidden, weight, bias, dtype, totals, chunk_size, visit)
-    grads[0] = in_place(grads[0])
-    return in_place(each), *(hidden.new_empty(0) if grad is None else grad for grad in grads)
+    grads[0] = None if grads[0] is None else kept.put_back(grads[0])
+    return kept.put_back(each), *(hidden.new_empty(0) if grad is None else grad for grad in grads)
 
 
 # One operator, so that no tracer unrolls the loop over chunks, copies what it updates in place, or fixes the rows kept.

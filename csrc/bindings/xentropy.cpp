@@ -50,16 +50,30 @@ void cross_entropy_backward(Tensor logits, Tensor labels, double smoothing, std:
   launch_on(operands.device(), [&](Stream stream) { return xentropy::backward(problem, grads, output, stream); });
 }
 
+xentropy::Problem head_problem_of(const Operands& operands, const Tensor& products, const Tensor& labels,
+                                  double smoothing, int64_t ignore_index) {
+  const auto problem = problem_of(operands, products, labels, smoothing, ignore_index);
+  operands.require(problem.rows <= 1 || problem.row_stride >= problem.classes, "rows that do not overlap");
+  operands.require(problem.classes > 0 && problem.classes <= INT32_MAX, "from 1 to 2^31 - 1 classes");
+  return problem;
+}
+
+xentropy::Logits logits_of(double logit_scale, std::optional<double> softcap) {
+  return {static_cast<float>(logit_scale), static_cast<float>(softcap.value_or(0.0))};
+}
+
+xentropy::Statistics* statistics_of(const Operands& operands, const Tensor& statistics, int64_t rows) {
+  constexpr int64_t kPerRow = sizeof(xentropy::Statistics) / sizeof(float);
+  return reinterpret_cast<xentropy::Statistics*>(operands.floats(statistics, "statistics", rows * kPerRow));
+}
+
 void head_cross_entropy(Tensor products, Tensor labels, double smoothing, int64_t ignore_index, double logit_scale,
                         std::optional<double> softcap, double z_loss, std::optional<Tensor> grad_losses,
                         Tensor losses) {
   const Operands operands("head_cross_entropy", products);
-  const auto problem = problem_of(operands, products, labels, smoothing, ignore_index);
-  operands.require(problem.rows <= 1 || problem.row_stride >= problem.classes, "rows that do not overlap");
-  operands.require(problem.classes <= INT32_MAX, "fewer than 2^31 classes");
+  const auto problem = head_problem_of(operands, products, labels, smoothing, ignore_index);
   xentropy::Head head = {};
-  head.scale = static_cast<float>(logit_scale);
-  head.cap = static_cast<float>(softcap.value_or(0.0));
+  head.logits = logits_of(logit_scale, softcap);
   head.z_loss = static_cast<float>(z_loss);
   if (grad_losses) {
     head.grad_stride = grad_losses->dim() == 0 ? 0 : 1;
@@ -69,12 +83,41 @@ void head_cross_entropy(Tensor products, Tensor labels, double smoothing, int64_
   launch_on(operands.device(), [&](Stream stream) { return xentropy::head(problem, head, output, stream); });
 }
 
+void head_statistics(Tensor products, Tensor labels, int64_t ignore_index, double logit_scale,
+                     std::optional<double> softcap, Tensor statistics, Tensor argmax) {
+  const Operands operands("head_statistics", products);
+  const auto problem = head_problem_of(operands, products, labels, 0.0, ignore_index);
+  auto* output = statistics_of(operands, statistics, problem.rows);
+  auto* classes = static_cast<int64_t*>(operands.contiguous(argmax, "argmax", problem.rows, ScalarType::Long));
+  launch_on(operands.device(), [&](Stream stream) {
+    return xentropy::head_statistics(problem, logits_of(logit_scale, softcap), output, classes, stream);
+  });
+}
+
+void head_statistics_backward(Tensor products, Tensor labels, int64_t ignore_index, double logit_scale,
+                              std::optional<double> softcap, int64_t first_class, Tensor statistics,
+                              std::optional<Tensor> grad_log_probs, std::optional<Tensor> grad_entropy) {
+  const Operands operands("head_statistics_backward", products);
+  const auto problem = head_problem_of(operands, products, labels, 0.0, ignore_index);
+  operands.require(first_class >= 0, "a first class that is not negative");
+  xentropy::StatisticsGradients given = {};
+  given.statistics = statistics_of(operands, statistics, problem.rows);
+  if (grad_log_probs) given.log_probs = operands.floats(*grad_log_probs, "grad_log_probs", problem.rows);
+  if (grad_entropy) given.entropy = operands.floats(*grad_entropy, "grad_entropy", problem.rows);
+  given.first_class = first_class;
+  launch_on(operands.device(), [&](Stream stream) {
+    return xentropy::head_statistics_backward(problem, logits_of(logit_scale, softcap), given, stream);
+  });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(apex, CUDA, library) {
   library.impl("cross_entropy_forward", TORCH_BOX(&cross_entropy_forward));
   library.impl("cross_entropy_backward", TORCH_BOX(&cross_entropy_backward));
   library.impl("head_cross_entropy", TORCH_BOX(&head_cross_entropy));
+  library.impl("head_statistics", TORCH_BOX(&head_statistics));
+  library.impl("head_statistics_backward", TORCH_BOX(&head_statistics_backward));
 }
 
 }  // namespace apex::bindings

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from apex._ops import head_chunks, head_statistics, ignored_rows
 from apex.losses import linear_cross_entropy, linear_log_probs
+from tests.graphs.cpu_pool import graphs_on
+from tests.graphs.runs import compare
 from tests.op_contract import KERNEL_DTYPES, NativeCalls, OpContract, error_of
 
 pytestmark = pytest.mark.kernels
@@ -154,6 +156,14 @@ def test_classes_that_the_bias_rules_out(device, dtype, is_infinite):
     assert_as_exact(ours, run(unfused, *inputs), run(unfused, *widened(inputs)), dtype)
 
 
+def test_a_differentiable_gradient_with_classes_ruled_out(device):
+    x, weight, target, bias = sample(device)
+    bias[50:] = -math.inf
+    loss = 100 * sum(linear_log_probs(x.requires_grad_(), weight, target.clamp(max=49), bias)[:2]).sum()
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert error_of(grad, torch.autograd.grad(loss, x)[0]) < 1e-5
+
+
 def test_large_logits_lose_nothing(device):
     x, weight, target, _ = sample(device, width=1)
     x, weight, bias = x.sign(), weight.mul(8).round() / 8, weight.new_full((101,), 2.0**20)  # all sums are exact
@@ -254,6 +264,29 @@ def test_ignored_rows_cost_no_gemm(device, gemms, counted):
     ours, exact = run(linear_log_probs, *inputs), run(unfused, *widened(inputs))
     assert_close(ours, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
     assert counted <= sum(rows for rows, *_ in gemms[::2]) < counted + 128
+
+
+def test_a_captured_step_serves_any_number_of_ignored_rows(device, gemms):
+    def program(capture):
+        head = torch.nn.Linear(24, 101).to(device)
+        optimizer = torch.optim.SGD(head.parameters(), lr=1e-3)
+
+        @capture
+        def step(x, target):
+            result = linear_log_probs(x, head.weight, target, head.bias)
+            (-result.log_probs - 0.1 * result.entropy).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return result.log_probs, result.entropy
+
+        results = []
+        for counted in (20, 30, 40, 50, 60, 500, 0, 128, 129):
+            x, _, target, _ = sample(device, rows=(512,))
+            results.append(step(x, target.masked_fill(torch.arange(512, device=device) >= counted, -100)))
+        return results, head.state_dict()
+
+    with graphs_on(device):
+        compare(program, replays=4, tolerance=1e-4)
 
 
 @pytest.mark.gpu

@@ -266,7 +266,9 @@ def test_ignored_rows_cost_no_gemm(device, gemms, counted):
     assert counted <= sum(rows for rows, *_ in gemms[::2]) < counted + 128
 
 
-def test_a_captured_step_serves_any_number_of_ignored_rows(device, gemms):
+def test_a_captured_step_serves_any_number_of_ignored_rows(device, gemms, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)  # so that graphs skip rows
+
     def program(capture):
         head = torch.nn.Linear(24, 101).to(device)
         optimizer = torch.optim.SGD(head.parameters(), lr=1e-3)

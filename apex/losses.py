@@ -50,20 +50,8 @@ def linear_cross_entropy(
     cap = None if softcap is None else float(softcap)
     rows = head_rows.Spec(float(label_smoothing), ignore_index, float(logit_scale), cap, float(z_loss))
     spec = _op.Spec(rows, dtype, chunk_size, reduction != "none", _op.wanted_gradients(hidden, weight, bias))
-    if reduction != "mean":
-        loss = _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None)
-        return loss.view(target.shape) if reduction == "none" else loss
-
-    items, wide = num_items_in_batch, torch.promote_types(dtype, torch.float32)
-    if items is None:
-        divisor = (labels != ignore_index).sum(dtype=wide)
-    elif not isinstance(items, Tensor):
-        divisor = hidden.new_full((), items, dtype=wide)
-    elif items.requires_grad or items.dim() > 0:
-        return _op.mean(_op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None), items.to(hidden.device))
-    else:
-        divisor = items.to(hidden.device, wide)
-    return _op.LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, divisor)
+    loss = _op.reduced(spec, hidden, weight, bias, labels, reduction, num_items_in_batch)
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 class LogProbs(NamedTuple):

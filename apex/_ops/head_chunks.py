@@ -46,7 +46,7 @@ def most_rows(classes: int, features: int) -> int:
 
 def sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, totals: Totals, chunk_size: int | None,
-    visit: Callable[[slice, int, Tensor], None], by_classes: bool = False,
+    visit: Callable[[slice, int, Tensor], None], by_classes: bool = False, frozen: int = 0,
 ) -> list[Tensor | None]:  # fmt: skip
     """Calls `visit(rows, first class, products)` for each chunk, and returns the gradients that `totals` asks for.
 
@@ -55,17 +55,19 @@ def sweep(
 
     A chunk has all classes of some rows, so that the weight's gradient is a sum over chunks. `by_classes`, it has some
     classes of all rows, of which there must be one or more, and hidden's gradient is the sum.
+
+    The weight's gradient leaves out its first `frozen` columns.
     """
     (rows, features), classes = hidden.shape, weight.shape[0]
     width = classes if classes % _ALIGNED_CLASSES == 0 else round_up(classes, _PADDED_CLASSES)
     new = hidden.new_empty if rows else hidden.new_zeros
     grad_hidden = None if totals[0] is None else new(rows, features, dtype=totals[0])
-    grad_weight = None if totals[1] is None else new(width, features, dtype=totals[1])
+    grad_weight = None if totals[1] is None else new(width, features - frozen, dtype=totals[1])
     grad_bias = None if totals[2] is None else hidden.new_zeros(width, dtype=totals[2])
     if by_classes:
         height, breadth = rows, _even_share(width, max(_MOST_ROWS, _FEW_PRODUCTS // rows))
     else:
-        height = chunk_size or _even_share(rows, most_rows(classes, 0 if grad_weight is None else features))
+        height = chunk_size or _even_share(rows, most_rows(classes, 0 if grad_weight is None else features - frozen))
         breadth = width
     hidden = hidden.to(dtype)
     buffer = hidden.new_empty(min(height, rows) * min(breadth, width))
@@ -87,7 +89,8 @@ def sweep(
             if grad_hidden is not None:
                 add_product(_part(grad_hidden, top, height), products, w, beta=0 if left == 0 else 1)
             if grad_weight is not None:
-                add_product(_part(grad_weight, left, breadth), products.t(), x, beta=0 if top == 0 else 1)
+                trained = x[:, frozen:] if frozen else x
+                add_product(_part(grad_weight, left, breadth), products.t(), trained, beta=0 if top == 0 else 1)
             if grad_bias is not None:
                 _part(grad_bias, left, breadth).add_(_column_sums(products, grad_bias.dtype))
     return [grad_hidden, *(None if total is None else total[:classes] for total in (grad_weight, grad_bias))]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from apex._ops import backend, dense_passes, head_chunks, head_rows, ignored_rows, op
 from apex._ops.head_chunks import wide_dtype
@@ -25,6 +26,7 @@ class Spec(NamedTuple):
     chunk_size: int | None
     summed: bool  # the result is the sum, over any divisor, and not each row's loss
     wanted: tuple[bool, ...]  # `wanted_gradients`, since forward computes those of a sum
+    frozen: int = 0  # how many of the weight's first columns may get zeros for a gradient
 
 
 def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
@@ -33,7 +35,22 @@ def wanted_gradients(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tup
     return hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
 
 
-def mean(total: Tensor, divisor: Tensor) -> Tensor:
+def reduced(
+    spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, reduction: str,
+    items: Tensor | float | None = None,
+) -> Tensor:  # fmt: skip
+    """The op, with the divisor that a mean takes: `items`, or else the number of labels that count."""
+    wide, divisor = wide_dtype(spec.dtype), None
+    if reduction == "mean" and items is None:
+        divisor = (labels != spec.rows.ignore_index).sum(dtype=wide)
+    elif isinstance(items, Tensor) and (items.requires_grad or items.dim() > 0):
+        return _mean(LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, None), items.to(hidden.device))
+    elif items is not None:
+        divisor = items.to(hidden.device, wide) if isinstance(items, Tensor) else hidden.new_full((), items, dtype=wide)
+    return LINEAR_CROSS_ENTROPY(spec, hidden, weight, bias, labels, divisor)
+
+
+def _mean(total: Tensor, divisor: Tensor) -> Tensor:
     """As in torch, the mean of nothing is NaN, yet its gradients are zero and so spoil no accumulated ones."""
     is_empty = divisor == 0
     return torch.where(is_empty, (total / divisor).detach(), total / divisor.masked_fill(is_empty, 1))
@@ -43,7 +60,7 @@ def portable(
     spec: Spec, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Tensor | None
 ) -> Tensor:
     each = head_rows.portable(spec.rows, head_chunks.whole(hidden, weight, bias, spec.dtype), labels)
-    return each if not spec.summed else each.sum() if divisor is None else mean(each.sum(), divisor)
+    return each if not spec.summed else each.sum() if divisor is None else _mean(each.sum(), divisor)
 
 
 def forward(
@@ -72,7 +89,10 @@ def backward(spec: Spec, saved: op.Saved, wanted: Sequence[bool], grad: Tensor) 
     elif spec.dtype == torch.float16:
         factor = (grad if divisor is None else grad * _share(divisor)) / _scale(spec)
     results = zip(totals, saved[:3], spec.wanted, strict=True)
-    return *[_scaled(total, factor, x.dtype) if wants else None for total, x, wants in results], None, None
+    grads = [_scaled(total, factor, x.dtype) if wants else None for total, x, wants in results]
+    if spec.frozen and grads[1] is not None:
+        grads[1] = functional.pad(grads[1], (spec.frozen, 0))
+    return *grads, None, None
 
 
 def _share(divisor: Tensor) -> Tensor:
@@ -101,19 +121,20 @@ def _run(spec: Spec, inputs: Sequence[Any], grad_losses: Tensor | None) -> Seque
     """The losses and, given their gradient, those of hidden, weight and bias. An unwanted one has no elements."""
     wanted = [False] * 3 if grad_losses is None else list(spec.wanted)
     chunk_size, total_dtype, (hidden, weight) = spec.chunk_size, wide_dtype(spec.dtype), inputs[:2]
-    if wanted[1] and spec.dtype == weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
+    is_large = wanted[1] and not spec.frozen
+    if is_large and spec.dtype == weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
         # One chunk needs no sum in fp32, and the memory saved holds as many more rows as there are features.
         most = chunk_size or head_chunks.most_rows(*weight.shape) + weight.shape[1]
         if hidden.shape[0] <= most:
             chunk_size, total_dtype = most, weight.dtype
-    return _sweep_operator(*inputs, grad_losses, wanted, spec.dtype, total_dtype, chunk_size, *spec.rows)
+    return _sweep_operator(*inputs, grad_losses, wanted, spec.dtype, total_dtype, chunk_size, spec.frozen, *spec.rows)
 
 
 def _fake_sweep(
     hidden: Tensor, weight: Tensor, bias: Any, labels: Any, grad_losses: Any, wanted: list[bool], dtype: torch.dtype,
-    total_dtype: torch.dtype, *_: Any,
+    total_dtype: torch.dtype, chunk_size: Any, frozen: int, *_: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    wide, shapes = wide_dtype(dtype), (hidden.shape, weight.shape, weight.shape[:1])
+    wide, shapes = wide_dtype(dtype), (hidden.shape, (weight.shape[0], weight.shape[1] - frozen), weight.shape[:1])
     return hidden.new_empty(hidden.shape[:1], dtype=wide), *(
         hidden.new_empty(shape, dtype=kind) if wants else hidden.new_empty(0)
         for shape, kind, wants in zip(shapes, (wide, total_dtype, wide), wanted, strict=True)
@@ -123,7 +144,7 @@ def _fake_sweep(
 @torch.no_grad()
 def _sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, grad_losses: Tensor | None, wanted: list[bool],
-    dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, *options: Any,
+    dtype: torch.dtype, total_dtype: torch.dtype, chunk_size: int | None, frozen: int, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     spec, wide = head_rows.Spec(*options), wide_dtype(dtype)
     kept = ignored_rows.Kept(labels, spec.ignore_index, weight)
@@ -135,7 +156,7 @@ def _sweep(
         head_rows.run(spec, products, labels[rows], grad_losses if row_grads is None else row_grads[rows], each[rows])
 
     totals = [kind if wants else None for kind, wants in zip((wide, total_dtype, wide), wanted, strict=True)]
-    grads = head_chunks.sweep(hidden, weight, bias, dtype, totals, chunk_size, visit)
+    grads = head_chunks.sweep(hidden, weight, bias, dtype, totals, chunk_size, visit, frozen=frozen)
     grads[0] = None if grads[0] is None else kept.put_back(grads[0])
     return kept.put_back(each), *(hidden.new_empty(0) if grad is None else grad for grad in grads)
 
@@ -143,7 +164,7 @@ def _sweep(
 # One operator, so that no tracer unrolls the loop over chunks, copies what it updates in place, or fixes the rows kept.
 _sweep_operator = op.opaque(
     "linear_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? grad_losses,"
-    f" bool[] wanted, ScalarType dtype, ScalarType total_dtype, int? chunk_size, {head_rows.OPTIONS})"
+    f" bool[] wanted, ScalarType dtype, ScalarType total_dtype, int? chunk_size, int frozen, {head_rows.OPTIONS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _sweep,
     _fake_sweep,

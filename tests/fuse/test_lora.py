@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex import _torch
+from apex._ops import head_chunks
 from tests.fuse import hand_written as own
 from tests.fuse import models
 from tests.fuse.hand_written import WIDTH, assert_same_step, step
@@ -190,6 +191,24 @@ def test_nothing_wide_is_made_the_product_is_not_kept_and_frozen_weights_cost_no
     assert not {(40, WIDTH), (WIDTH, 40)} & set(seen.products)
     # Each layer has two large GEMMs and six thin ones. Stacked, two layers share three of those.
     assert len(seen.products) == 3 * 8 - 3 * (rate == 0)
+
+
+@pytest.mark.parametrize("targets", [["up_proj"], ["up_proj", "lm_head"]], ids=["frozen", "adapted"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_frozen_head_costs_no_gemm_either(device, monkeypatch, targets, autocast):
+    add_product, totals = head_chunks.add_product, []
+
+    def noting_total(total, *args, **kwargs):
+        totals.append(total.shape)
+        add_product(total, *args, **kwargs)
+
+    monkeypatch.setattr(head_chunks, "add_product", noting_total)
+    plain = adapted(models.build("llama", device), target_modules=targets, r=8)
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        fused, tolerance = apex.fuse(copy.deepcopy(plain)), 0.1 if autocast else 1e-4
+        models.assert_same_step(fused, plain, **models.batch(device), tolerance=tolerance)
+    assert len(totals) == len(targets)  # the hidden states' gradient, and any adapter's
+    assert [columns for _, columns in totals[1:]] == [8] * ("lm_head" in targets)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -1,5 +1,6 @@
 """The way from a language model's head to its loss, as far as one linear cross-entropy can follow it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex import losses
 from apex._fuse import guards
-from apex._ops import backend
+from apex._ops import backend, head_rows, linear_cross_entropy
 
 SUMS = {Tensor.add, torch.add}
 _PRODUCTS = {Tensor.mul, torch.mul}
@@ -179,6 +179,10 @@ def loss_options(
         return None
     if weight is not None or size_average is not None or reduce is not None or target.device != x.device:
         return None
+    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+        return None
+    if not 0 < recipe.scale * (1.0 if recipe.cap is None else recipe.cap) < math.inf:
+        return None
     dtype = torch.float32 if backend.autocast_dtype(x) else x.dtype
     return LossOptions(target, ignore_index, reduction, label_smoothing, dtype)
 
@@ -199,17 +203,12 @@ def loss(recipe: Recipe, options: LossOptions) -> Tensor:
     target, rows = options.target.flatten(), None if recipe.rows is None else recipe.rows.flatten()
     if rows is not None:
         target = target.new_full((recipe.row_count,), options.ignore_index).scatter(0, rows, target)
-    result = losses.linear_cross_entropy(
-        hidden,
-        weight,
-        target,
-        bias,
-        ignore_index=options.ignore_index,
-        reduction=options.reduction,
-        label_smoothing=options.label_smoothing,
-        softcap=recipe.cap,
-        logit_scale=recipe.scale * (recipe.cap or 1.0),
-    )
+    scale, cap = recipe.scale * (recipe.cap or 1.0), None if recipe.cap is None else float(recipe.cap)
+    of_rows = head_rows.Spec(float(options.label_smoothing), options.ignore_index, float(scale), cap, 0.0)
+    wanted = linear_cross_entropy.wanted_gradients(hidden, weight, bias)
+    frozen = weights[0].shape[1] if wanted[1] and not weights[0].requires_grad else 0
+    spec = linear_cross_entropy.Spec(of_rows, dtype, None, options.reduction != "none", wanted, frozen)
+    result = linear_cross_entropy.reduced(spec, hidden, weight, bias, target, options.reduction)
     if options.reduction == "none":
         result = (result if rows is None else result[rows]).view(options.target.shape)
     return result.to(options.dtype)

@@ -1,7 +1,7 @@
 """How an optimizer holds weights and state: the one place that knows the formats.
 
-A rule sees plain columns. A new format, such as one with a scale per block, says here what it creates, what a
-checkpoint of it must hold, and which columns the engine gets.
+A rule sees plain columns. A format says here what it creates, what a checkpoint of it must hold, and which columns
+the engine gets.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Literal, NoReturn, get_args
 import torch
 from torch import Tensor
 
+from apex._ops.multi_tensor import codes, shards
 from apex._step import checkpoints
 from apex._step.groups import Group
 from apex._step.masters import Watch
@@ -29,6 +30,15 @@ def check_options(owner: str, master_weights: bool, bf16_mode: str) -> None:
         raise ValueError(f"{owner}: bf16_mode={bf16_mode!r} replaces master weights; leave out master_weights=True")
 
 
+def check_moment_dtype(owner: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.bfloat16, torch.int8):  # squared gradients would underflow in fp16
+        raise ValueError(f"{owner}: moment_dtype is {dtype!r}; choose torch.float32 or torch.bfloat16, or torch.int8")
+
+
+def _is_coded(moment: object) -> bool:
+    return isinstance(moment, Tensor) and moment.dtype == torch.int8
+
+
 class Precision:
     """A mixin, because its options are attributes of the optimizer that programs read and pickles hold."""
 
@@ -39,7 +49,8 @@ class Precision:
     state: Any
     master_weights: bool
     bf16_mode: str
-    #: bf16 in a class that offers narrow moments and was asked for them.
+    #: bf16 or int8 in a class that offers narrow moments and was asked for them. int8 serves a parameter whose state
+    #: is a signed moment, or that and then a mean square.
     moment_dtype = torch.float32
 
     @functools.cached_property
@@ -60,8 +71,12 @@ class Precision:
     def _moment_keys(self, group: Group) -> Sequence[str]:
         return list(self._moment_widths)
 
+    @property
+    def _has_codes(self) -> bool:
+        return self.moment_dtype == torch.int8
+
     def _rounds_stochastically(self) -> bool:
-        return self.bf16_mode == "stochastic" or self.moment_dtype == torch.bfloat16
+        return self.bf16_mode == "stochastic" or self.moment_dtype != torch.float32
 
     def _has_master(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype in HALF_DTYPES
@@ -82,7 +97,11 @@ class Precision:
         for key in self._moment_keys(group):
             if state.get(key) is None:
                 check_not_capturing(type(self).__name__, param)
-                state[key] = torch.zeros_like(param, dtype=self._dtype_of_moment(key, param))
+                if self._has_codes:
+                    local = shards.local_part(param)
+                    state[key] = codes.zeros(local.numel(), local.device)
+                else:
+                    state[key] = torch.zeros_like(param, dtype=self._dtype_of_moment(key, param))
 
     def _moment_columns(self, group: Group, params: list[Tensor], states: list[State]) -> list[list[Tensor]]:
         keys = self._moment_keys(group)
@@ -134,7 +153,12 @@ class Precision:
     def _check_state(self, check: Callable[..., None], group: Group, param: Tensor, state: State) -> None:
         """`check(key, value, shape, **limits)` is `checkpoints.check_tensor` for this parameter."""
         keys = self._moment_keys(group)
-        if any(state.get(key) is not None for key in (*keys, *checkpoints.MOMENTS)):
+        if any(_is_coded(state.get(key)) for key in keys):
+            for key in keys:
+                check(key, state.get(key), [codes.size_for(param.numel())], dtype=torch.int8)
+                scales = codes.scales_of(state[key])
+                check(key, scales, scales.shape, at_least=0.0)
+        elif any(state.get(key) is not None for key in (*keys, *checkpoints.MOMENTS)):
             for key in keys:
                 check(key, state.get(key), param.shape, at_least=checkpoints.MOMENTS.get(key))
         if MASTER in state:
@@ -142,15 +166,41 @@ class Precision:
         if REMAINDER in state:
             check(REMAINDER, state[REMAINDER], param.shape, dtype=torch.int16)
 
+    def _moments_in(self, state: State) -> dict[str, Tensor]:
+        return {key: state[key] for key in self._moment_widths if state.get(key) is not None}
+
+    def _decode_if_sharded(self, param: Any, state: State) -> bool:
+        """Blocks belong to one sharding, so a DTensor's codes are saved as the bf16 moments that they equal."""
+        if not (self._has_codes and type(param) is shards.dtensor_type() and (moments := self._moments_in(state))):
+            return False
+        decoded = codes.decode(list(moments.values()), shards.local_part(param).shape, torch.bfloat16)
+        state.update(zip(moments, (shards.as_shard_of(moment, param) for moment in decoded), strict=True))
+        return True
+
+    def _placed_codes(self, param: Tensor, moments: list[Tensor]) -> list[Tensor]:
+        device = shards.local_part(param).device
+        if _is_coded(moments[0]):
+            return [codes.aligned(moment.to(device)) for moment in moments]
+        if type(param) is shards.dtensor_type():
+            moments = [shards.local_part(shards.placed_like(moment.detach(), param)) for moment in moments]
+        return codes.encode([moment.detach().to(device) for moment in moments])
+
     def _placed_state(self, param: Tensor, state: State) -> State:
         """A checkpoint's state in this optimizer's format, on the parameter's device."""
+        moments = self._moments_in(state)
+        keeps_codes = self._has_codes and type(param) is not shards.dtensor_type()
+        if moments and all(map(_is_coded, moments.values())) and not keeps_codes:
+            decoded = codes.decode(list(moments.values()), param.shape, torch.bfloat16)
+            moments = dict(zip(moments, decoded, strict=True))
+        if moments and self._has_codes:
+            moments = dict(zip(moments, self._placed_codes(param, list(moments.values())), strict=True))
         # Precision that this optimizer would not maintain is dropped, lest it go stale and be saved again.
         unused = {MASTER: not self._has_master(param), REMAINDER: not self._has_remainder(param)}
         result = {}
-        for key, value in state.items():
+        for key, value in (state | moments).items():
             if unused.get(key) or (value is None and key in self._moment_widths):
                 continue
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and not (self._has_codes and key in moments):
                 dtype = self._dtype_of_moment(key, param) if key in self._moment_widths else None
                 if dtype is not None and self._has_narrow_moments(param):
                     value = value.to(dtype)

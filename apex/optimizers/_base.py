@@ -163,7 +163,7 @@ class FusedOptimizer(UpstreamOptimizer):
         for job in jobs:
             group = job.group
             number = group["step"] if counts_steps else 1
-            seed = group.get("rounding_seed", self.defaults["rounding_seed"]) if any(stochastic) else 0
+            seed = group.get("rounding_seed", self.defaults["rounding_seed"]) if self._rounds_stochastically() else 0
             step = Step(group["lr"], number, factor, 0.0 if skip is None else skip, store_grad, *stochastic, seed)
             self._apply_rule(job, step)
         if mastered:
@@ -223,9 +223,8 @@ class FusedOptimizer(UpstreamOptimizer):
         else:
             columns += self._weight_columns(params, states)
         columns += moments or [None]
-        operands = Operands(
-            columns, range(0 if store_grad else 1, len(columns)), describe, self.bf16_mode == "remainder"
-        )
+        written = range(0 if store_grad else 1, len(columns))
+        operands = Operands(columns, written, describe, self.bf16_mode == "remainder", self._has_codes)
         if (self.bf16_mode == "remainder" or self._rounds_stochastically()) and operands.has_wrappers:
             self._refuse_wrappers(f"{name}: group {number}")
         return Job(group, params, states, operands)

@@ -67,11 +67,14 @@ class CheckpointedOptimizer(Precision, Optimizer):
             elif type(group.get("step")) is count.DeviceCount:
                 group["step"] = group["step"].clone()
             states = [dict(saved["state"].get(index, {})) for index in group["params"]]
+            decoded = list(map(self._decode_if_sharded, live["params"], states))
             self._export_group(group, live["params"], states)
-            for index, state in zip(group["params"], states, strict=True):
+            for index, state, is_decoded in zip(group["params"], states, decoded, strict=True):
                 if not state:
                     saved["state"].pop(index, None)
-                elif state.keys() != saved["state"][index].keys():  # else it stays the live dict, as in torch
+                elif (
+                    is_decoded or state.keys() != saved["state"][index].keys()
+                ):  # else it stays the live dict, as in torch
                     saved["state"][index] = state
 
     def _import_checkpoint(self, saved: dict[str, Any], held: dict[Any, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from apex._ops.multi_tensor import rules, update_functions
 from apex._ops.multi_tensor.update import Step, update
 from apex._step.groups import Group, Params
-from apex._step.precision import Bf16Mode
+from apex._step.precision import Bf16Mode, check_moment_dtype
 from apex._step.state import State
 from apex.optimizers._base import FusedOptimizer, Job
 from apex.optimizers._upstream import refuse_amsgrad
@@ -27,7 +27,8 @@ class FusedAdam(FusedOptimizer):
         max_grad_norm: clips the joint norm of all gradients inside the step, and skips it if that is not finite.
         bf16_mode: "remainder" keeps 16 more bits of each bf16 parameter; "stochastic" rounds it stochastically.
         seed: for stochastic rounding.
-        moment_dtype: torch.bfloat16 halves the state. The moments are rounded stochastically, so they still decay.
+        moment_dtype: torch.bfloat16 halves the state, and torch.int8 takes 2.25 bytes a parameter in place of 8.
+            Both are rounded stochastically, so they still decay.
     """
 
     _moment_widths = MappingProxyType({"exp_avg": True, "exp_avg_sq": True})
@@ -58,8 +59,7 @@ class FusedAdam(FusedOptimizer):
         moment_dtype: torch.dtype = torch.float32,
     ) -> None:
         refuse_amsgrad("FusedAdam", amsgrad)
-        if moment_dtype not in (torch.float32, torch.bfloat16):  # squared gradients would underflow in fp16
-            raise ValueError(f"FusedAdam: moment_dtype is {moment_dtype!r}; choose torch.float32 or torch.bfloat16")
+        check_moment_dtype("FusedAdam", moment_dtype)
         self.moment_dtype = moment_dtype
         self.adam_w_mode = int(bool(adam_w_mode))
         defaults = {

@@ -41,8 +41,8 @@ struct Geometry {
 struct Inspector {
   const int32_t strided = aoti_torch_layout_strided();
   const int32_t cpu = aoti_torch_device_type_cpu(), cuda = aoti_torch_device_type_cuda();
-  const int32_t dtypes[4] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
-                             aoti_torch_dtype_int16()};  // in the order of Format
+  const int32_t dtypes[5] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                             aoti_torch_dtype_int16(), aoti_torch_dtype_int8()};  // in the order of Format
 
   // False for a tensor that kernels cannot take, or whose storage has been shrunk beneath it.
   bool inspect(AtenTensorHandle tensor, int formats, Operand& out) const {
@@ -65,8 +65,10 @@ struct Inspector {
     out.handle = tensor;
     out.data = nullptr;
     if (out.size == 0) return true;
-    return (offset + out.size) * size_of(out.format) <= storage_bytes && !aoti_torch_get_data_ptr(tensor, &out.data) &&
-           out.data && reinterpret_cast<uintptr_t>(out.data) % size_of(out.format) == 0;
+    const bool is_coded = out.format == Format::kCodes;
+    const int bytes = is_coded ? 1 : size_of(out.format), alignment = is_coded ? 4 : bytes;
+    return (offset + out.size) * bytes <= storage_bytes && !aoti_torch_get_data_ptr(tensor, &out.data) && out.data &&
+           (reinterpret_cast<uintptr_t>(out.data) & (alignment - 1)) == 0;
   }
 };
 
@@ -93,20 +95,28 @@ bool pairs_in_memory_order(const Operand& first, const Operand& second) {
   return true;
 }
 
+// Codes are in row-major order, whatever the layout of the other tensors.
+bool are_codes_for(const Operand& first, const Operand& codes) {
+  return codes.format == Format::kCodes && first.contiguous && codes.contiguous &&
+         codes.size == code_blocks(first.size) * (kCodeBlock + 4);
+}
+
 // A row's words are `stride` apart, one for each column in `column_mask`.
 bool pack_row(const Inspector& inspector, int64_t* words, int64_t stride, int64_t column_mask, int64_t remainder_mask,
-              int64_t device, Row& row) {
+              int64_t code_mask, int64_t device, Row& row) {
   Operand first{}, operand{};
   int64_t seen = 0;
   for (int column = 0; column < kMaxColumns; ++column) {
     if (!(column_mask >> column & 1)) continue;
     const auto handle = reinterpret_cast<AtenTensorHandle>(words + seen * stride);
-    if (!inspector.inspect(handle, remainder_mask >> column & 1 ? 4 : 3, operand)) return false;
+    const bool is_coded = code_mask >> column & 1;
+    if (!inspector.inspect(handle, is_coded ? 5 : remainder_mask >> column & 1 ? 4 : 3, operand)) return false;
     if (seen++ == 0) {
       first = operand;
       if (!first.contiguous && !is_dense(first)) return false;
     }
-    if (operand.device != device || !pairs_in_memory_order(first, operand)) return false;
+    if (operand.device != device) return false;
+    if (!(is_coded ? are_codes_for(first, operand) : pairs_in_memory_order(first, operand))) return false;
     row.data[column] = operand.data;
     row.format[column] = operand.format;
   }
@@ -125,15 +135,15 @@ void prefetch_row(const int64_t* words, int64_t stride, int64_t column_mask) {
 
 // The words come one column after another, and the table starts as zeros. A row that is not ordinary, or not on
 // `device`, gets a size of -1. Returns whether there is none.
-bool pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask, int64_t device,
-                int64_t table_address) {
+bool pack_table(int64_t words_address, int64_t count, int64_t column_mask, int64_t remainder_mask, int64_t code_mask,
+                int64_t device, int64_t table_address) {
   auto* words = reinterpret_cast<int64_t*>(words_address);
   auto* rows = reinterpret_cast<Row*>(table_address);
   const Inspector inspector;
   bool all_ordinary = true;
   for (int64_t index = 0; index < count; ++index) {
     if (index + kAhead < count) prefetch_row(words + index + kAhead, count, column_mask);
-    if (!pack_row(inspector, words + index, count, column_mask, remainder_mask, device, rows[index])) {
+    if (!pack_row(inspector, words + index, count, column_mask, remainder_mask, code_mask, device, rows[index])) {
       rows[index].size = -1;
       all_ordinary = false;
     }

@@ -11,6 +11,14 @@
 //   index(lane)            the lane's position in the tensor, in memory order
 //   reduce(result, lanes)  folds the lanes into one of the pass's per-tensor norms
 //
+// For columns of codes, whose blocks a tile never splits with another:
+//
+//   kRun                   how many neighbouring lanes lie in one block
+//   holds(lane)            whether the lane is before the end
+//   fetch_codes(column)    starts a load; the result has `code(lane)` and `scale(lane)`
+//   least_in_block(word), most_in_block(word)   over the runs of a block, of a word that each gives
+//   store_codes(column, first_lane, codes, scale)   stores the low bytes of one run's codes, and its block's scale
+//
 // A pass derives from PassDefaults, and sets kPacksPerThread: how many accesses a GPU thread makes to each column.
 #pragma once
 
@@ -22,9 +30,20 @@
 namespace apex {
 
 // kBits16 is an int16 tensor, moved unchanged to and from the upper half of a lane.
-enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kBits16 };
+// kCodes is an int8 tensor: a byte for each element, padded to whole blocks, and then a 32-bit scale for each block.
+enum class Format : uint8_t { kFloat32, kFloat16, kBFloat16, kBits16, kCodes };
 
+// Of an element in any format but kCodes.
 APEX_HD int size_of(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+
+constexpr int kCodeBlock = 32;
+
+APEX_HD int64_t code_blocks(int64_t elements) {
+  return static_cast<int64_t>((static_cast<uint64_t>(elements) + kCodeBlock - 1) / kCodeBlock);
+}
+
+APEX_HD uint32_t lesser(uint32_t a, uint32_t b) { return a < b ? a : b; }
+APEX_HD uint32_t greater(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
 constexpr int kMaxColumns = 5;
 
@@ -33,6 +52,10 @@ struct Row {
   void* data[kMaxColumns];  // null for an absent column
   int64_t size;
   Format format[8];
+
+  APEX_HD uint32_t* scales(int column) const {
+    return static_cast<uint32_t*>(data[column]) + code_blocks(size) * (kCodeBlock / 4);
+  }
 };
 static_assert(sizeof(Row) == 56);
 
@@ -107,6 +130,8 @@ struct PassDefaults {
   static constexpr int kUsualColumns = 0;
   // Tiles per GPU block where rows have only 16-bit columns, too few bytes to hide a long constructor behind.
   static constexpr int kNarrowTiles = 1;
+  // A mask of the columns that it takes as codes.
+  static constexpr int kCodedColumns = 0;
 };
 
 constexpr int kMaxNorms = 2;

@@ -86,6 +86,16 @@ struct Tile {
     }
   };
 
+  static constexpr int kRun = kCodeBlock;
+  static_assert(kRun == kLanes);
+
+  struct Codes {
+    uint32_t codes[kLanes], shared_scale;
+
+    APEX_HD uint32_t code(int lane) const { return codes[lane]; }
+    APEX_HD uint32_t scale(int /*lane*/) const { return shared_scale; }
+  };
+
   const Row& row;
   int64_t begin;
   int count;
@@ -111,6 +121,25 @@ struct Tile {
   }
 
   APEX_HD uint32_t index(int lane) const { return static_cast<uint32_t>(begin) + static_cast<uint32_t>(lane); }
+
+  APEX_HD bool holds(int lane) const { return kWhole || lane < count; }
+
+  APEX_HD Codes fetch_codes(int column) const {
+    const uint8_t* source = static_cast<const uint8_t*>(row.data[column]) + begin;
+    Codes fetched;
+    for (int lane = 0; lane < kLanes; ++lane) fetched.codes[lane] = source[lane];  // the last block is padded
+    fetched.shared_scale = row.scales(column)[begin / kCodeBlock];
+    return fetched;
+  }
+
+  APEX_HD static uint32_t least_in_block(uint32_t word) { return word; }
+  APEX_HD static uint32_t most_in_block(uint32_t word) { return word; }
+
+  APEX_HD void store_codes(int column, int /*lane*/, const uint32_t (&codes)[kRun], uint32_t scale) const {
+    uint8_t* target = static_cast<uint8_t*>(row.data[column]) + begin;
+    for (int lane = 0; lane < (kWhole ? kLanes : count); ++lane) target[lane] = static_cast<uint8_t>(codes[lane]);
+    row.scales(column)[begin / kCodeBlock] = scale;
+  }
 
   APEX_HD void reduce(int result, const Values& values) const {
     Values& total = totals[result];
@@ -167,7 +196,7 @@ void run_piece(const Row& shared_row, int64_t index, int64_t begin, int64_t end,
   const Row row = shared_row;  // a local copy, which stores cannot alias
   ArgumentReader reader{arguments, index};
   const Pass pass(reader);
-  if constexpr (Pass::kUsualColumns != 0) {
+  if constexpr (Pass::kUsualColumns != 0 && Pass::kCodedColumns == 0) {
     if (run_if_plain(pass, row, begin, end)) return;
   }
   while (begin < end) {

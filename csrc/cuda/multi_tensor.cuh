@@ -39,6 +39,7 @@ constexpr int kAlignedSlot = kMaxColumns;
 inline Row with_alignment(Row row) {
   uintptr_t misaligned = 0;
   for (int column = 0; column < kMaxColumns; ++column) {
+    if (row.format[column] == Format::kCodes) continue;  // always aligned, for their scales' sake
     misaligned |= reinterpret_cast<uintptr_t>(row.data[column]) % (kPackLanes * size_of(row.format[column]));
   }
   row.format[kAlignedSlot] = static_cast<Format>(misaligned == 0);
@@ -52,14 +53,14 @@ inline bool is_narrow(const Row& row) {
   return true;
 }
 
-// The next slot says whether the row has just a pass's usual columns, all in bf16.
+// The next slot says whether the row has just a pass's usual columns, all in bf16 or codes.
 constexpr int kUsualSlot = kAlignedSlot + 1;
 
 inline Row with_usual_mark(Row row, int usual_columns) {
   bool is_usual = static_cast<bool>(row.format[kAlignedSlot]);
   for (int column = 0; column < kMaxColumns; ++column) {
-    is_usual &= usual_columns >> column & 1 ? row.data[column] && row.format[column] == Format::kBFloat16
-                                            : !row.data[column];
+    const bool has_usual_format = row.format[column] == Format::kBFloat16 || row.format[column] == Format::kCodes;
+    is_usual &= usual_columns >> column & 1 ? row.data[column] && has_usual_format : !row.data[column];
   }
   row.format[kUsualSlot] = static_cast<Format>(is_usual);
   return row;
@@ -70,6 +71,7 @@ inline Row with_usual_mark(Row row, int usual_columns) {
 template <int kColumns>
 __device__ __forceinline__ Row as_usual(const Row& row) {
   Row usual{};
+  usual.size = row.size;
   APEX_UNROLL
   for (int column = 0; column < kMaxColumns; ++column) {
     if (kColumns >> column & 1) {

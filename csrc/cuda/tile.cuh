@@ -44,6 +44,18 @@ struct Tile {
     }
   };
 
+  static constexpr int kRun = kPacked ? kPackLanes : 1;
+  static constexpr int kThreadsPerCodeBlock = kCodeBlock / kRun;  // neighbours in one warp
+
+  struct Codes {
+    uint32_t words[kLanes / kRun], scales[kLanes / kRun];
+
+    __device__ __forceinline__ uint32_t code(int lane) const {
+      return __byte_perm(words[lane / kRun], 0, 0x4440 + lane % kRun);
+    }
+    __device__ __forceinline__ uint32_t scale(int lane) const { return scales[lane / kRun]; }
+  };
+
   const Row& row;
   int64_t begin;
   int count;
@@ -145,6 +157,49 @@ struct Tile {
       for (int lane = 0; lane < kLanes; ++lane) words[lane] = bits_of(lanes[lane]) >> 16;
     }
     save<uint16_t>(column, words);
+  }
+
+  __device__ __forceinline__ uint32_t* scale_address(int column, int lane) const {
+    const uint64_t first = static_cast<uint64_t>(begin + offset(0)) / kCodeBlock;
+    return row.scales(column) + first + (offset(lane) - offset(0)) / kCodeBlock;
+  }
+
+  __device__ __forceinline__ Codes fetch_codes(int column) const {
+    Codes codes{};
+    APEX_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kRun) {
+      if (!holds(lane)) continue;
+      const uint8_t* source = address<uint8_t>(column, lane);
+      codes.words[lane / kRun] = kPacked ? *reinterpret_cast<const uint32_t*>(source) : *source;
+      codes.scales[lane / kRun] = *scale_address(column, lane);
+    }
+    return codes;
+  }
+
+  __device__ __forceinline__ static uint32_t least_in_block(uint32_t word) {
+    APEX_UNROLL
+    for (int gap = 1; gap < kThreadsPerCodeBlock; gap *= 2) word = min(word, __shfl_xor_sync(~0u, word, gap));
+    return word;
+  }
+
+  __device__ __forceinline__ static uint32_t most_in_block(uint32_t word) {
+    APEX_UNROLL
+    for (int gap = 1; gap < kThreadsPerCodeBlock; gap *= 2) word = max(word, __shfl_xor_sync(~0u, word, gap));
+    return word;
+  }
+
+  // The new scale depends on what every thread of the block made of the old one, so all have read that.
+  __device__ __forceinline__ void store_codes(int column, int lane, const uint32_t (&codes)[kRun],
+                                              uint32_t scale) const {
+    if (!holds(lane)) return;
+    uint8_t* target = address<uint8_t>(column, lane);
+    if constexpr (kPacked) {
+      const uint32_t low = __byte_perm(codes[0], codes[1], 0x40), high = __byte_perm(codes[2], codes[3], 0x40);
+      *reinterpret_cast<uint32_t*>(target) = __byte_perm(low, high, 0x5410);
+    } else {
+      *target = static_cast<uint8_t>(codes[0]);
+    }
+    if (threadIdx.x % kThreadsPerCodeBlock == 0) *scale_address(column, lane) = scale;
   }
 
   __device__ __forceinline__ void reduce(int result, const Lanes<kLanes>& lanes) const {

@@ -30,6 +30,8 @@ bool with_pass(int64_t number, Function&& function) {
     case 9: function(Named<Measure<L2Norm>>{}); return true;
     case 10: function(Named<Measure<MaxNorm>>{}); return true;
     case 11: function(Named<Follow>{}); return true;
+    case 12: function(Named<Update<RoughAdam, true>>{}); return true;
+    case 13: function(Named<Update<Sgd, true>>{}); return true;
     default: return false;
   }  // clang-format on
 }

@@ -21,13 +21,29 @@ struct Decay {
 // A logarithm of zero stands for no correction.
 APEX_HD float bias_correction(float log_beta, float step) { return log_beta == 0 ? 1 : -expm1f(log_beta * step); }
 
+// x / (sqrt(square + inner_eps) + eps). kRough allows an error of a few units in the last place, and a root of at least
+// 1e-19. On a GPU that saves 20 instructions.
+template <bool kRough>
+APEX_HD float over_root(float x, float square, float inner_eps, float eps) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (kRough) {
+    float root, inverse;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(square + fmaxf(inner_eps, 0x1p-126f)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(root + eps));
+    return x * inverse;
+  }
+#endif
+  return x / (sqrtf(square + inner_eps) + eps);
+}
+
 // Adam, and with per-tensor trust ratios LAMB: a running mean of the gradient over the root of that of its square.
-struct Adam {
+template <bool kRough>
+struct AdamRule {
   static constexpr int kStates = 2;
   Decay decay;
   float beta1, grad_weight, beta2, square_weight, eps, eps_inside_root, unbias1, unbias2;
 
-  APEX_HD Adam(ArgumentReader& in, float step)
+  APEX_HD AdamRule(ArgumentReader& in, float step)
       : decay(in),
         beta1(in.number()),
         grad_weight(in.number()),
@@ -43,9 +59,13 @@ struct Adam {
     grad += decay.l2(param);
     mean = beta1 * mean + grad_weight * grad;
     mean_square = beta2 * mean_square + square_weight * grad * grad;
-    return mean * unbias1 / (sqrtf(mean_square * unbias2 + eps_inside_root) + eps) + decay.decoupled(param);
+    return over_root<kRough>(mean * unbias1, mean_square * unbias2, eps_inside_root, eps) + decay.decoupled(param);
   }
 };
+
+using Adam = AdamRule<false>;
+// For state in 8 bits, where a pass is bound by its instructions.
+using RoughAdam = AdamRule<true>;
 
 // SGD. A new buffer takes the gradient undamped. Without momentum there is no buffer, and it counts as new.
 struct Sgd {

@@ -3,6 +3,7 @@
 
 #include "core/multi_tensor.h"
 #include "core/random.h"
+#include "optim/codes.h"
 #include "optim/rounding.h"
 
 namespace apex::optim {
@@ -16,8 +17,11 @@ struct Proposal {
   Lanes<kLanes> grad, param, direction, state[kStates];
 };
 
-template <class Rule>
+// With kCoded the state is in 8 bits, and `encode_state` stores it.
+template <class Rule, bool kCoded = false>
 struct RulePass : PassDefaults {
+  static constexpr int kStateColumns = ((1 << Rule::kStates) - 1) << kFirstState;
+  static constexpr int kCodedColumns = kCoded ? kStateColumns : 0;
   // With one, stochastic rounding falls from 99% of the floor to 89% on an H100.
   static constexpr int kPacksPerThread = 2;
   float grad_factor, step;
@@ -28,19 +32,33 @@ struct RulePass : PassDefaults {
   APEX_HD static bool has_remainder(const Row& row) { return row.format[kCompanion] == Format::kBits16; }
 
   template <class Tile>
+  APEX_HD static auto fetch_state(const Tile& tile, int column) {
+    if constexpr (kCoded) {
+      return tile.fetch_codes(column);
+    } else {
+      return tile.fetch(column);
+    }
+  }
+
+  template <class Tile>
   APEX_HD Proposal<Tile::kLanes, Rule::kStates> propose(const Tile& tile) const {
     const auto grad = tile.fetch(kGrad);
     const auto param = tile.fetch(kParam);
-    typename Tile::Fetched state[Rule::kStates], remainder{};
+    decltype(fetch_state(tile, 0)) state[Rule::kStates];
+    typename Tile::Fetched remainder{};
     APEX_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) state[k] = tile.fetch(kFirstState + k);
+    for (int k = 0; k < Rule::kStates; ++k) state[k] = fetch_state(tile, kFirstState + k);
     if (has_remainder(tile.row)) remainder = tile.fetch(kCompanion);
 
     Proposal<Tile::kLanes, Rule::kStates> next;
     next.grad = grad.values();
     next.param = param.values();
-    APEX_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) next.state[k] = state[k].values();
+    if constexpr (kCoded) {
+      decode_state(state, next.state);
+    } else {
+      APEX_UNROLL
+      for (int k = 0; k < Rule::kStates; ++k) next.state[k] = state[k].values();
+    }
     if (has_remainder(tile.row)) {
       const auto low = remainder.values();
       APEX_UNROLL
@@ -61,16 +79,16 @@ struct RulePass : PassDefaults {
 };
 
 // param -= lr * ratio * direction. The ratio is that of two given norms, or 1 if either is zero.
-template <class Rule>
-struct Update : RulePass<Rule> {
-  static constexpr int kUsualColumns = 1 << kGrad | 1 << kParam | ((1 << Rule::kStates) - 1) << kFirstState;
+template <class Rule, bool kCoded = false>
+struct Update : RulePass<Rule, kCoded> {
+  static constexpr int kUsualColumns = 1 << kGrad | 1 << kParam | RulePass<Rule, kCoded>::kStateColumns;
   // On an H100, Adam with bf16 moments reaches 72% of the floor with one, 89% with four and 92% with eight.
   static constexpr int kNarrowTiles = 8;
   float rate;
   bool store_grad, stochastic_param, stochastic_state;
   uint32_t noise_key;
 
-  APEX_HD explicit Update(ArgumentReader& in) : RulePass<Rule>(in), rate(in.number()) {
+  APEX_HD explicit Update(ArgumentReader& in) : RulePass<Rule, kCoded>(in), rate(in.number()) {
     const float param_norm = in.number();
     const float direction_norm = in.number();
     if (param_norm != 0 && direction_norm != 0) rate *= param_norm / direction_norm;
@@ -98,9 +116,11 @@ struct Update : RulePass<Rule> {
   APEX_HD void operator()(Tile& tile) const {
     const auto next = this->propose(tile);
     if (store_grad) tile.store(kGrad, next.grad);
-    APEX_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) {
-      store(tile, kFirstState + k, next.state[k], stochastic_state, random_bits(noise_key, kFirstState + k));
+    if constexpr (!kCoded) {
+      APEX_UNROLL
+      for (int k = 0; k < Rule::kStates; ++k) {
+        store(tile, kFirstState + k, next.state[k], stochastic_state, random_bits(noise_key, kFirstState + k));
+      }
     }
 
     Lanes<Tile::kLanes> param;
@@ -118,6 +138,8 @@ struct Update : RulePass<Rule> {
       tile.store(kCompanion, param);
     }
     store(tile, kParam, param, stochastic_param, noise_key);
+    // Last, when registers are free.
+    if constexpr (kCoded) encode_state(tile, kFirstState, next.state, random_bits(noise_key, kFirstState));
   }
 };
 

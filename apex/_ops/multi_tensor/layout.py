@@ -37,7 +37,19 @@ def lead_of(row: Row) -> Tensor:
     return next(tensor for tensor in (*row[1:], row[0]) if tensor is not None)
 
 
+def has_codes(row: Row) -> bool:
+    """Codes are in row-major order, so the rest of their row must be too."""
+    return row[-1] is not None and row[-1].dtype == torch.int8
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    alignment = 4 if tensor.dtype == torch.int8 else tensor.element_size()  # that of the codes' scales
+    return tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() % alignment == 0
+
+
 def is_ready(row: Row) -> bool:
+    if has_codes(row):
+        return all(tensor is None or _is_row_major(tensor) for tensor in row)
     lead = lead_of(row)
     if not is_dense(lead) or not all(tensor is None or is_lined_up(tensor, lead) for tensor in row):
         return False
@@ -55,6 +67,9 @@ def line_up(row: Row) -> list[Tensor | None]:
     lined: dict[int, Tensor] = {}  # a tensor given twice stays one tensor
     for tensor in (lead_of(row), *row):
         if tensor is None or id(tensor) in lined:
+            continue
+        if has_codes(row):
+            lined[id(tensor)] = tensor if _is_row_major(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
             continue
         lead = leads.get(tensor.shape, tensor)
         ready = is_dense(lead) and is_lined_up(tensor, lead)

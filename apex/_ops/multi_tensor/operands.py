@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from apex import _native
-from apex._ops.multi_tensor import layout
+from apex._ops.multi_tensor import codes, layout
 from apex._ops.multi_tensor.shards import Shards
-from apex._ops.multi_tensor.table import COMPANION, Columns, Pass, Scalar, Table, owns_memory
+from apex._ops.multi_tensor.table import COMPANION, FIRST_STATE, Columns, Pass, Scalar, Table, owns_memory
 
 _FLOATS = (*_native.KERNEL_DTYPES, torch.float64)
 _Parameters = ParamSpec("_Parameters")
@@ -80,8 +80,9 @@ class Operands:
     """Equally long lists of tensors, valid until one of them is moved or resized.
 
     `written` names the columns that any pass may write. `describe(row, column)` names a tensor in an error.
-    With `has_remainders`, the companion column may hold int16 tensors. Passes run on the local shards of DTensors,
-    which `columns` then holds; their norms and flags are those of the whole tensors, and so are collective.
+    With `has_remainders`, the companion column may hold int16 tensors. With `has_codes`, the state's columns hold
+    the int8 tensors of `codes`. Passes run on the local shards of DTensors, which `columns` then holds; their norms
+    and flags are those of the whole tensors, and so are collective. Codes are plain tensors, of the local shard.
     """
 
     def __init__(
@@ -90,16 +91,17 @@ class Operands:
         written: Sequence[int],
         describe: Callable[[int, int], str],
         has_remainders: bool = False,
+        has_codes: bool = False,
     ) -> None:
         first = columns[0]
         assert first
         self.columns, self.count, self.describe = columns, len(first), describe
-        self._written, self._has_remainders = written, has_remainders
+        self._written, self._has_remainders, self.has_codes = written, has_remainders, has_codes
         self._given, self._shards = columns, None
         device, stretches = self._pack()
         # Lists of plain tensors, packed whole, never pay for the search.
-        if stretches[0][1] is None and (shards := Shards.of(columns)):
-            self.columns, self._shards = shards.columns, shards
+        if stretches[0][1] is None and (shards := Shards.of(columns[:FIRST_STATE] if has_codes else columns)):
+            self.columns, self._shards = [*shards.columns, *columns[len(shards.columns) :]], shards
             device, stretches = self._pack()
         self._runs: list[_Run] = []
         start = 0
@@ -171,7 +173,9 @@ class Operands:
         first = self.columns[0]
         assert first
         if isinstance(first[0], Tensor) and _native.serves(device := first[0].device):
-            return device, Table.of_ordinary_rows(self.columns, self.count, device, self._has_remainders)
+            return device, Table.of_ordinary_rows(
+                self.columns, self.count, device, self._has_remainders, self.has_codes
+            )
         return _NO_NORMS.device, [(self.count, None)]
 
     def _localize(self, scalar: Tensor, run: _Run) -> Scalar:
@@ -189,7 +193,7 @@ class Operands:
         self, kernel: Kernel, index: int, offset: int, scalars: Sequence[Scalar], flag: Tensor | None
     ) -> Tensor | None:
         row = lined = views = self._row(index)
-        if len({tensor.shape for tensor in row if tensor is not None}) > 1:
+        if len({tensor.shape for tensor in row if tensor is not None and tensor.dtype != torch.int8}) > 1:
             lined = layout.line_up(row)
             flat = {id(tensor): layout.flat_view(tensor) for tensor in lined if tensor is not None}
             views = [flat.get(id(tensor)) for tensor in lined]
@@ -246,7 +250,13 @@ class Operands:
                     f"{self.describe(index, column)} is on {tensor.device}, beside a tensor on {lead.device};"
                     " move them to one device"
                 )
-            if tensor.numel() != lead.numel():
+            if tensor.dtype == torch.int8:
+                if owns_memory(type(lead)) and tensor.shape != (size := codes.size_for(lead.numel()),):
+                    raise RuntimeError(
+                        f"{self.describe(index, column)} has shape {tuple(tensor.shape)}, and the codes of"
+                        f" {lead.numel()} elements take {size} bytes; delete the state of a parameter that is resized"
+                    )
+            elif tensor.numel() != lead.numel():
                 raise RuntimeError(
                     f"{self.describe(index, column)} has shape {tuple(tensor.shape)}, beside a tensor of shape"
                     f" {tuple(lead.shape)}; they need equally many elements"
@@ -259,9 +269,12 @@ class Operands:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{self.describe(index, column)} is a {type(tensor).__name__}; pass a tensor")
         may_be_remainder = column == COMPANION and self._has_remainders
+        is_coded = column >= FIRST_STATE and self.has_codes
         if tensor.layout != torch.strided or tensor.is_nested:
             fault = "is sparse or nested; make it dense, or use torch.optim.SparseAdam or torch.optim.SGD for it"
-        elif tensor.dtype not in _FLOATS and not (may_be_remainder and tensor.dtype == torch.int16):
+        elif is_coded and tensor.dtype != torch.int8:
+            fault = f"has dtype {tensor.dtype} in place of int8 codes; load_state_dict converts moments"
+        elif tensor.dtype not in _FLOATS and not is_coded and not (may_be_remainder and tensor.dtype == torch.int16):
             fault = f"has dtype {tensor.dtype}; use float32, float16, bfloat16 or float64"
         elif column in self._written and layout.overlaps_itself(tensor):
             fault = "is an expanded view, whose elements share memory; clone it first"

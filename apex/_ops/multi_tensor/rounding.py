@@ -18,7 +18,7 @@ def _mix(bits: _Bits) -> _Bits:
     return bits ^ (bits >> 16)
 
 
-def _random_bits(key: Tensor | int, counter: Tensor) -> Tensor:
+def random_bits(key: Tensor | int, counter: Tensor) -> Tensor:
     return _mix((counter * 0x9E3779B9 + key) & _LOW_32)
 
 
@@ -33,14 +33,20 @@ def _truncate_after_adding(value: Tensor, carry: Tensor | int) -> Tensor:
     return bits.view(torch.float32).masked_fill(value.isnan(), torch.nan)
 
 
-def round_stochastically(value: Tensor, like: Tensor, seed: int, step: Tensor, stream: tuple[int, ...]) -> Tensor:
-    """`stream` tells the step's tensors apart. Elements are numbered in the memory order of `like`."""
-    key = _random_bits(_mix(seed), step.float().view(torch.int32).long())
+def key_of(seed: int, step: Tensor, stream: tuple[int, ...]) -> Tensor:
+    """`stream` tells the step's tensors apart."""
+    key = random_bits(_mix(seed), step.float().view(torch.int32).long())
     for counter in stream:
-        key = _random_bits(key, torch.full_like(key, counter))
+        key = random_bits(key, torch.full_like(key, counter))
+    return key
+
+
+def round_stochastically(value: Tensor, like: Tensor, seed: int, step: Tensor, stream: tuple[int, ...]) -> Tensor:
+    """Elements are numbered in the memory order of `like`."""
+    key = key_of(seed, step, stream)
     index = torch.empty_like(like, dtype=torch.int64)
     torch.arange(index.numel(), out=layout.flat_view(index))
-    return _truncate_after_adding(value.float(), (_random_bits(key, index) >> 16).int())
+    return _truncate_after_adding(value.float(), (random_bits(key, index) >> 16).int())
 
 
 def split(value: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -70,8 +70,25 @@ def dtensor_type() -> Any:
 
 
 def placed_like(whole: Tensor, like: Any) -> Tensor:
-    """A tensor that every rank has whole, as a DTensor that is placed like another. It does not communicate."""
+    """A tensor that every rank has whole, as a DTensor that is placed like another. It does not communicate.
+
+    A DTensor is redistributed, if it is placed otherwise.
+    """
+    if type(whole) is type(like):
+        return cast(Any, whole).redistribute(like.device_mesh, like.placements)
     return replicated(whole.to(like.device), like.device_mesh).redistribute(placements=like.placements)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor; any other tensor as it is."""
+    return _local(tensor) if type(tensor) is dtensor_type() else tensor
+
+
+def as_shard_of(local: Tensor, like: Any) -> Tensor:
+    """A DTensor like another, of which this rank holds `local`. `from_local` would move an offloaded shard."""
+    whole = torch.empty_like(like, dtype=local.dtype)
+    _local(whole).copy_(local)
+    return whole
 
 
 def replicated(value: Tensor, mesh: Any) -> Any:

@@ -21,15 +21,18 @@ Columns = Sequence[Sequence[Tensor] | None]
 MAX_COLUMNS = 5
 #: Only this column may hold int16 remainders.
 COMPANION = 2
+#: Only the columns from this one on may hold int8 codes.
+FIRST_STATE = 3
 
 _ROW = struct.Struct(f"{MAX_COLUMNS}Qq8B")  # `Row` in csrc/core/multi_tensor.h
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3}
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int16: 3, torch.int8: 4}
 _WORDS_PER_ROW = _ROW.size // 8
 
 # These take raw addresses, so only this file calls them.
 _handle_word = op.define("_handle_word(Tensor tensor) -> int")
 _pack_table = op.define(
-    "_pack_table(int words, int count, int column_mask, int remainder_mask, int device, int table) -> bool"
+    "_pack_table(int words, int count, int column_mask, int remainder_mask, int code_mask, int device, int table)"
+    " -> bool"
 )
 _multi_tensor_workspace_size = op.define("_multi_tensor_workspace_size() -> int")
 _multi_tensor = op.define(
@@ -53,6 +56,8 @@ class Pass(enum.IntEnum):
     L2_NORM = 9
     MAX_NORM = 10
     FOLLOW = 11
+    CODED_ADAM = 12
+    CODED_SGD = 13
 
 
 @functools.cache
@@ -87,7 +92,7 @@ class Table:
 
     @classmethod
     def of_ordinary_rows(
-        cls, columns: Columns, count: int, device: torch.device, has_remainders: bool
+        cls, columns: Columns, count: int, device: torch.device, has_remainders: bool, has_codes: bool
     ) -> "list[tuple[int, Table | None]]":
         """The quick way, with every check in C++. Cuts the rows into stretches, and gives each one's length and table.
 
@@ -103,7 +108,7 @@ class Table:
                 words.frombytes(struct.pack(f"{count}Q", *map(_torch.handle, column)))
                 mask |= 1 << index
         whole = cls(count, device)
-        masks = mask, has_remainders << COMPANION
+        masks = mask, has_remainders << COMPANION, has_codes * (-1 << FIRST_STATE)
         if _pack_table(words.buffer_info()[0], count, *masks, whole._index, whole._address):
             return [(count, whole)]
         stretches, start = [], 0
@@ -122,7 +127,8 @@ class Table:
             addresses, formats, size = [0] * MAX_COLUMNS, [0] * 8, 0
             for column, tensor in enumerate(row):
                 if tensor is not None:
-                    addresses[column], formats[column], size = tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.numel()
+                    addresses[column], formats[column] = tensor.data_ptr(), _FORMATS[tensor.dtype]
+                    size = size if tensor.dtype == torch.int8 else tensor.numel()
             _ROW.pack_into(table._rows, index * _ROW.size, *addresses, size, *formats)
         return table
 

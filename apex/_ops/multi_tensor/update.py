@@ -2,6 +2,7 @@
 
 Their columns are the gradient, the parameter, the companion and the rule's state, which has at least one column.
 The companion is the parameter's int16 remainder, or a tensor that receives a copy of the result.
+The state of Adam and SGD may be in `codes`.
 """
 
 import functools
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._ops.multi_tensor import rounding, rules
+from apex._ops.multi_tensor import codes, rounding, rules
 from apex._ops.multi_tensor.arithmetic import l2_norm
-from apex._ops.multi_tensor.layout import Row
+from apex._ops.multi_tensor.layout import Row, has_codes
 from apex._ops.multi_tensor.operands import Kernel, Operands, Outcome, widened
-from apex._ops.multi_tensor.table import COMPANION, Pass, Scalar
+from apex._ops.multi_tensor.table import COMPANION, FIRST_STATE, Pass, Scalar
 
-GRAD, PARAM, FIRST_STATE = 0, 1, 3
+GRAD, PARAM = 0, 1
 
 
 class Step(NamedTuple):
@@ -32,7 +33,7 @@ class Step(NamedTuple):
     skip: Scalar = 0.0
     #: Whether the gradient is replaced by its product with `grad_factor`.
     store_grad: bool = False
-    #: Whether a bf16 parameter, and bf16 state, are rounded stochastically, and the seed for that.
+    #: Whether a bf16 parameter, and bf16 state, are rounded stochastically, and the seed for that and for codes.
     stochastic_param: bool = False
     stochastic_state: bool = False
     seed: int = 0
@@ -43,16 +44,19 @@ def update(operands: Operands, rule: rules.Rule, step: Step, norms: Sequence[Sca
     storing = (step.store_grad, step.stochastic_param, step.stochastic_state, rounding.short_seed(step.seed))
     scalars = (step.grad_factor, step.number, *rule, step.lr, norms[0], norms[1], *storing)
     writes = range(GRAD if step.store_grad else PARAM, len(operands.columns))
-    operands.run(_UPDATES[type(rule)], lambda first_row: (*scalars, first_row), writes, step.skip)
+    kernel = (_CODED_UPDATES if operands.has_codes else _UPDATES)[type(rule)]
+    operands.run(kernel, lambda first_row: (*scalars, first_row), writes, step.skip)
 
 
 def rehearse(operands: Operands, rule: rules.Adam, step: Step, nonfinite: Tensor | None = None) -> Tensor:
     """The norms of each parameter and of the direction that `update` would take, as [2, rows]. Writes nothing."""
+    assert not operands.has_codes
     return operands.run(_REHEARSE, lambda _: (step.grad_factor, step.number, *rule), (), step.skip, nonfinite)
 
 
 def store_direction(operands: Operands, rule: rules.Adam, step: Step) -> None:
     """Advances the state and leaves the direction in the companion column."""
+    assert not operands.has_codes
     writes = range(COMPANION, len(operands.columns))
     operands.run(_STORE_DIRECTION, lambda _: (step.grad_factor, step.number, *rule), writes, step.skip)
 
@@ -86,7 +90,8 @@ def _propose(kind: Any, row: Row, scalars: Iterator[Scalar]) -> _Proposal:
     if companion is not None and _has_remainder(row):
         param = rounding.join(param, companion)
     grad = widened(row[GRAD], param) * grad_factor
-    state = [widened(tensor, param) for tensor in row[FIRST_STATE:] if tensor is not None]
+    state: Sequence[Tensor] = [tensor for tensor in row[FIRST_STATE:] if tensor is not None]
+    state = [widened(tensor, param) for tensor in (codes.decode(state, param.shape) if has_codes(row) else state)]
     direction, *state = rule(param, grad, state, count.to(param.dtype) if isinstance(count, Tensor) else count)
     return _Proposal(grad, param, direction, dict(enumerate(state, FIRST_STATE)), count)
 
@@ -107,6 +112,12 @@ def _update(kind: Any, row: Row, index: int, scalars: Iterator[Scalar]) -> Outco
     elif row[COMPANION] is not row[PARAM]:
         stores[COMPANION] = param
     stores[PARAM] = param
+    if has_codes(row):
+        count = count if isinstance(count, Tensor) else param.new_full((), count)
+        state = [stores[column] for column in range(FIRST_STATE, len(row))]
+        stores.update(
+            enumerate(codes.encode(state, rounding.key_of(int(seed), count, (index, FIRST_STATE))), FIRST_STATE)
+        )
     for column, stored in enumerate(row):
         is_stochastic = stochastic_param if column == PARAM else stochastic_state and column >= FIRST_STATE
         if is_stochastic and stored is not None and stored.dtype == torch.bfloat16:
@@ -134,6 +145,10 @@ _UPDATES = {
         (rules.Adagrad, Pass.ADAGRAD),
         (rules.NovoGrad, Pass.NOVOGRAD),
     ]
+}
+_CODED_UPDATES = {
+    kind: _UPDATES[kind]._replace(number=number)
+    for kind, number in [(rules.Adam, Pass.CODED_ADAM), (rules.Sgd, Pass.CODED_SGD)]
 }
 _REHEARSE = Kernel(Pass.REHEARSE_ADAM, _rehearse, norms=2)
 _STORE_DIRECTION = Kernel(Pass.STORE_ADAM_DIRECTION, _store_direction)

@@ -34,7 +34,7 @@ class Case(NamedTuple):
     name: str
     shapes: shapes.Shapes
     #: The least memory traffic per parameter.
-    traffic: int
+    traffic: float
     clock: Clock
     ours: Build
     peer: Build | None = None
@@ -130,6 +130,8 @@ def cases() -> Iterator[Case]:
         torch_adam,
         dtype=half,
     )
+    coded_adam = stepping(FusedAdam, moment_dtype=torch.int8)
+    yield Case("AdamW, bf16 with int8 moments, GPT-2 XL", xl, 10.5, DEVICE, coded_adam, None, 0.80, dtype=half)
     yield Case("multi_tensor_l2norm, bf16, GPT-2 XL", xl, 2, DEVICE, norm, torch_norm, dtype=half)
     yield Case("AdamW, ResNet-50, wall", shapes.resnet50(), 28, WALL, adam, torch_adam, least_speedup=1.7)
     yield Case("AdamW, 2,000 × 4096, wall", [(4096,)] * 2000, 28, SLOW_WALL, adam, torch_adam, least_speedup=2.5)
@@ -154,10 +156,15 @@ def peak_extra_bytes(job: Job) -> int:
     return torch.cuda.max_memory_allocated() - held
 
 
-def measure(case: Case) -> Result:
-    params = [torch.randn(shape, dtype=case.dtype, device=case.device) for shape in case.shapes]
+def random_params(sizes: shapes.Shapes, dtype: torch.dtype, device: str) -> list[Tensor]:
+    params = [torch.randn(shape, dtype=dtype, device=device) for shape in sizes]
     for param in params:
         param.grad = torch.randn_like(param)
+    return params
+
+
+def measure(case: Case) -> Result:
+    params = random_params(case.shapes, case.dtype, case.device)
     on_gpu = case.device == "cuda"
     job = case.ours(params)
     ours = case.clock(job)

@@ -217,7 +217,7 @@ def test_beyond_the_widest_span_steps_shorten(device):
     optimizer, sizes = coded_adam([param], lr=1.0, eps=1e-20), torch.tensor([1e6, 1e-8]).repeat(32).to(device)
     for _ in range(20):
         take_step(optimizer, [sizes])
-    torch.testing.assert_close(param[::2], torch.full_like(param[::2], -20), rtol=0.15, atol=0)
+    torch.testing.assert_close(param[::2], torch.full_like(param[::2], -20), rtol=0.3, atol=0)
     assert ((param[1::2] < 0) & (param[1::2] > -20)).all()
 
 

@@ -1,4 +1,4 @@
-"""Trains a small byte-level GPT with apex.fuse, apex.capture and FusedAdam, then times the optimizer beside torch's."""
+"""Trains a small byte-level GPT with apex.fuse, apex.capture and AdamW or Muon, then times FusedAdam beside torch."""
 
 import argparse
 import copy
@@ -7,23 +7,23 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 import apex
 import corpus
-from apex.optimizers import FusedAdam
+from apex.optimizers import FusedAdam, FusedMuon, muon_groups
 from byte_gpt import ByteGPT, as_tokens, random_windows
 
-# The model's dtype, and how FusedAdam writes an update to a bf16 weight.
+# The model's dtype, and how the optimizer writes an update to a bf16 weight.
 PRECISIONS: dict[str, tuple[torch.dtype, Literal["nearest", "remainder", "stochastic"]]] = {
     "fp32": (torch.float32, "nearest"),
     "bf16": (torch.bfloat16, "nearest"),
     "bf16-remainder": (torch.bfloat16, "remainder"),
     "bf16-stochastic": (torch.bfloat16, "stochastic"),
 }
-STEPS, LEARNING_RATE, BATCH = 800, 4e-3, 16
+STEPS, LEARNING_RATE, BETAS, BATCH = 800, 4e-3, (0.9, 0.99), 16
 
 
 def make_model(precision: str = "fp32", device: torch.device | str = "cpu", seed: int = 0) -> ByteGPT:
@@ -31,11 +31,22 @@ def make_model(precision: str = "fp32", device: torch.device | str = "cpu", seed
     return apex.fuse(ByteGPT().to(device, PRECISIONS[precision][0]))
 
 
+def make_optimizer(model: ByteGPT, name: str, lr: float, precision: str, seed: int) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"lr": lr, "weight_decay": 0.01, "max_grad_norm": 1.0}
+    shared |= {"bf16_mode": PRECISIONS[precision][1], "seed": seed}
+    if name == "adamw":
+        return FusedAdam(model.parameters(), betas=BETAS, **shared)
+    groups = muon_groups(model, parts={"query_key_value": 3}, adamw={"betas": BETAS})
+    return FusedMuon(groups, adjust_lr_fn="match_rms_adamw", **shared)  # so that AdamW's rate suits it
+
+
 def train(
     text: bytes,
     *,
     precision: str = "fp32",
+    optimizer_name: str = "adamw",
     steps: int = STEPS,
+    batch: int = BATCH,
     lr: float = LEARNING_RATE,
     seed: int = 0,
     device: torch.device | str = "cpu",
@@ -45,15 +56,7 @@ def train(
     """Trains `model`, by default a new one, and returns each step's loss in nats per byte."""
     if model is None:
         model = make_model(precision, device, seed)
-    optimizer = FusedAdam(
-        model.parameters(),
-        lr=lr,
-        betas=(0.9, 0.99),
-        weight_decay=0.01,
-        max_grad_norm=1.0,
-        bf16_mode=PRECISIONS[precision][1],
-        seed=seed,
-    )
+    optimizer = make_optimizer(model, optimizer_name, lr, precision, seed)
     # A short warm-up, then a straight fall to a tenth.
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(20 * (step + 1) / steps, 1 - 0.9 * step / steps)
@@ -71,7 +74,7 @@ def train(
     tokens, generator = as_tokens(text), torch.Generator().manual_seed(seed)
     losses = []
     for _ in range(steps):
-        losses.append(train_step(random_windows(tokens, BATCH, model.context, generator).to(device)).item())
+        losses.append(train_step(random_windows(tokens, batch, model.context, generator).to(device)).item())
         if on_step:
             on_step(losses)
     return losses
@@ -126,6 +129,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", help="the text to learn (default: Python's docstrings)")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="(default: %(default)s)")
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw", help="(default: %(default)s)")
     parser.add_argument("--steps", type=int, default=STEPS, help="(default: %(default)s)")
     parser.add_argument("--lr", type=float, default=LEARNING_RATE, help="the peak rate (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
@@ -153,6 +157,7 @@ def main() -> None:
     losses = train(
         text,
         precision=options.precision,
+        optimizer_name=options.optimizer,
         steps=options.steps,
         lr=options.lr,
         seed=options.seed,

@@ -79,12 +79,27 @@ def test_training_lowers_the_loss(example, device, precision):
 
 
 @pytest.mark.filterwarnings("error:apex.capture")
-def test_the_step_is_replayed_on_a_gpu(example, device):
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_the_step_is_replayed_on_a_gpu(example, device, name):
     with graphs_on(device), counting("_replay") as replays:
         model = apex.fuse(example("byte_gpt").ByteGPT(context=8, width=32, layers=1).to(device))
-        losses = example("train_gpt").train(TEXT.encode(), steps=6, lr=0.02, device=device, model=model)
+        losses = example("train_gpt").train(
+            TEXT.encode(), optimizer_name=name, steps=6, lr=0.02, device=device, model=model
+        )
     assert len(replays) == 3
     assert losses[-1] < losses[2]
+
+
+def test_muon_learns_in_fewer_steps(example, device):
+    def final_loss(name):
+        torch.manual_seed(0)
+        model = example("byte_gpt").ByteGPT(context=8, width=32, layers=1).to(device)
+        losses = example("train_gpt").train(
+            TEXT.encode(), optimizer_name=name, steps=40, lr=0.02, device=device, model=model
+        )
+        return statistics.fmean(losses[-5:])
+
+    assert final_loss("muon") < final_loss("adamw")
 
 
 def test_the_seed_decides_the_run(example):

@@ -92,6 +92,12 @@ def mixed_precision_lamb(groups, master_weights=False, **options):
     return optimizers.FusedMixedPrecisionLamb(groups, reduced_precision_dtype=reduced, **options)
 
 
+def muon(groups, **options):
+    matrices, vectors = groups
+    groups = [matrices | {"parts": (2, 3)}, vectors | {"use_muon": False}]
+    return optimizers.FusedMuon(groups, ns_coefficients="polar_express", **options)
+
+
 KINDS = {
     "adagrad": optimizers.FusedAdagrad,
     "adam": optimizers.FusedAdam,
@@ -118,6 +124,7 @@ RUNS = {
     "adam-capturable": partial(Run, optimizers.FusedAdam, torch.bfloat16, capturable=True, master_weights=True),
     "adam-bf16_moments": partial(Run, optimizers.FusedAdam, torch.bfloat16, moment_dtype=torch.bfloat16, seed=3),
     "adam-int8_moments": partial(Run, optimizers.FusedAdam, torch.float32, moment_dtype=torch.int8, seed=3),
+    "muon-fp64": partial(Run, muon, torch.float64),  # the one dtype that every device iterates in alike
     "amp-O1": partial(AmpRun, "O1", optimizers.FusedAdam),
     "amp-O2": partial(AmpRun, "O2", optimizers.FusedAdam),
     "amp-O2_torch_sgd": partial(AmpRun, "O2", partial(torch.optim.SGD, momentum=0.9)),

@@ -1,0 +1,198 @@
+"""Muon, with AdamW for the parameters that are no hidden matrices."""
+
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex._ops import newton_schulz
+from apex._ops.multi_tensor import arithmetic, rules, shards
+from apex._ops.multi_tensor.operands import Operands
+from apex._ops.multi_tensor.update import FIRST_STATE, GRAD, PARAM, Step, update
+from apex._step import checkpoints
+from apex._step.groups import Group, Params
+from apex._step.precision import Bf16Mode
+from apex._step.request import Request
+from apex._step.state import State
+from apex.optimizers._base import FusedOptimizer, Job
+from apex.optimizers._matrices import LAYOUT, Recipe
+from apex.optimizers._whole_matrices import Spread
+
+# An AdamW group's own defaults. In `defaults`, schedulers and the checks of checkpoints would take them for Muon's.
+_ADAMW = MappingProxyType({"betas": (0.9, 0.999), "eps": 1e-8, "bias_correction": True})
+
+
+class FusedMuon(FusedOptimizer):
+    """`torch.optim.Muon`, for a whole model. The keyword-only arguments are FusedAdam's; see docs/guide/muon.md.
+
+    A group with `use_muon=False` takes AdamW, with that group's `betas` and `eps`. `muon_groups` makes the groups.
+
+    Args:
+        ns_coefficients: three numbers, three for each step, or "polar_express".
+        adjust_lr_fn: None or "original", "match_rms_adamw" or "spectral_unclamped".
+    """
+
+    _moment_widths = MappingProxyType({"momentum_buffer": False, "exp_avg": True, "exp_avg_sq": True})
+    _pickled_attributes = (*FusedOptimizer._pickled_attributes, "moment_dtype")
+    _set_grad_none_default = None
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | str = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        capturable: bool = False,
+        master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        bf16_mode: Bf16Mode = "nearest",
+        seed: int = 0,
+        moment_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if moment_dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"FusedMuon: moment_dtype is {moment_dtype!r}; choose torch.float32 or torch.bfloat16")
+        self.moment_dtype = moment_dtype
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, defaults, None, max_grad_norm, capturable, master_weights, bf16_mode, seed)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):  # else torch's error is the right one
+            use_muon = param_group.get("use_muon", True)
+            own, others = (LAYOUT, _ADAMW) if use_muon else (_ADAMW, LAYOUT)
+            if strays := [key for key in others if key in param_group and key not in self.defaults]:
+                raise ValueError(
+                    f"FusedMuon: a group with use_muon={use_muon} has no use for {strays[0]}; leave it out"
+                )
+            for key, value in {"use_muon": use_muon, **own}.items():
+                param_group.setdefault(key, value)
+        super().add_param_group(param_group)
+        try:
+            self._check_shapes(len(self.param_groups) - 1, self.param_groups[-1])
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def _check_settings(self, owner: str, group: Group, at_step: bool = False) -> None:
+        super()._check_settings(owner, group, at_step)
+        if not isinstance(use_muon := group["use_muon"], bool):
+            raise ValueError(f"{owner}: use_muon is {use_muon!r}; give True, or False for AdamW")
+        if use_muon:
+            Recipe.of(owner, group)
+        else:
+            rules.checked_betas(owner, group.get("betas"))  # type: ignore[arg-type]
+
+    def _check_shapes(self, number: int, group: Group) -> None:
+        if not group["use_muon"]:
+            return
+        recipe, shapes = Recipe.of(f"FusedMuon, group {number}", group), [param.shape for param in group["params"]]
+        for shape in dict.fromkeys(shapes):
+            if fault := recipe.fault_of(shape):
+                name = checkpoints.name_of(group, number, shapes.index(shape))
+                raise ValueError(f"FusedMuon: {name} has shape {tuple(shape)}, {fault}")
+
+    def _moment_keys(self, group: Group) -> Sequence[str]:
+        return ["momentum_buffer"] if group["use_muon"] else ["exp_avg", "exp_avg_sq"]
+
+    def _import_settings(self, owner: str, group: Group, live: Group, states: list[State]) -> None:
+        if group.setdefault("use_muon", True) != live["use_muon"]:
+            raise ValueError(
+                f"{owner}: it has use_muon={group['use_muon']}, unlike this optimizer's; build it with the same groups"
+            )
+        for key in LAYOUT if live["use_muon"] else _ADAMW:  # torch's checkpoints say nothing of them
+            group.setdefault(key, live[key])
+        super()._import_settings(owner, group, live, states)
+
+    def _checked_group(self, number: int, saved: Group, live: Group, state: Any) -> tuple[Group, list[State]]:
+        group, states = super()._checked_group(number, saved, live, state)
+        self._check_shapes(number, group | {"params": live["params"]})
+        return group, states
+
+    def _prepare(self, number: int, group: Group, request: Request, store_grad: bool) -> Job | None:
+        self._check_shapes(number, group)
+        job = super()._prepare(number, group, request, store_grad)
+        if job and group["use_muon"] and job.operands.has_wrappers:
+            raise RuntimeError(
+                f"FusedMuon: group {number} has tensor subclasses, or DTensors placed unlike their gradients, which"
+                " Muon cannot take; redistribute each gradient as its parameter, or set use_muon=False"
+            )
+        return job
+
+    def _apply_rule(self, job: Job, step: Step) -> None:
+        group = job.group
+        if not group["use_muon"]:
+            decays = rules.decay(group["weight_decay"], True)
+            update(job.operands, rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"]), step)
+            return
+        recipe = Recipe.of("FusedMuon", group)
+        for number, (rows, spread) in enumerate(_stacks(job, recipe)):
+            # Rounding numbers the rows within a stack, so each needs a seed of its own.
+            self._update_stack(
+                job, rows, spread, recipe, step._replace(store_grad=False, seed=step.seed + (number << 48))
+            )
+        torch.autograd.graph.increment_version(job.params)  # the passes saw only the shards of DTensors
+        if step.store_grad:
+            gradients = Operands(job.operands.columns[:PARAM], [GRAD], job.operands.describe)
+            arithmetic.scale(gradients, step.grad_factor, skip=step.skip)
+
+    def _update_stack(self, job: Job, rows: list[int], spread: Spread | None, recipe: Recipe, step: Step) -> None:
+        """Two passes of SGD's rule, with the iterations between them. A skipped step iterates on zeros."""
+        group = job.group
+        grads, weights, companions, buffers = (
+            column and [column[row] for row in rows] for column in job.operands.columns
+        )
+        assert weights
+
+        def describe(row: int, column: int) -> str:
+            return job.operands.describe(rows[row], column)
+
+        first = weights[0]
+        device_type = spread.mesh.device_type if spread else first.device.type
+        dtype = newton_schulz.input_dtype(device_type, first.dtype)
+        stacked = torch.zeros((len(rows), *first.shape), dtype=dtype, device=first.device)
+        # Fed (1 - momentum) * gradient, the rule's buffer is Muon's. At a rate of -1 it adds its direction to zeros.
+        update(
+            Operands([grads, stacked.unbind(), None, buffers], [FIRST_STATE], describe),
+            rules.Sgd(momentum=group["momentum"], nesterov=bool(group["nesterov"]), is_new=False),
+            step._replace(lr=-1.0, grad_factor=step.grad_factor * (1 - group["momentum"]), stochastic_param=False),
+        )
+        with torch.autocast(device_type, enabled=False):
+            directions = spread.apply(recipe, stacked) if spread else recipe.apply(stacked)
+        update(
+            Operands(
+                [directions.unbind(), weights, companions, None], [PARAM], describe, self.bf16_mode == "remainder"
+            ),
+            rules.Sgd(decoupled_decay=group["weight_decay"]),
+            step._replace(grad_factor=1.0),
+        )
+
+
+def _stacks(job: Job, recipe: Recipe) -> Iterator[tuple[list[int], Spread | None]]:
+    """The job's rows, in sets of one shape and place that are small enough to be worked on at once."""
+    alike: dict[tuple[torch.Size, torch.device, bool, Spread | None], list[int]] = {}
+    dtensor = shards.dtensor_type()
+    param: Any
+    for row, param in enumerate(job.params):
+        spread = Spread(param.device_mesh, param.placements, param.shape) if type(param) is dtensor else None
+        alike.setdefault((param.shape, param.device, param.dtype == torch.float64, spread), []).append(row)
+    for (shape, _, _, spread), rows in alike.items():
+        if size := shape.numel():
+            at_once = max(1, newton_schulz.BATCH_ELEMENTS // size) * (spread.owners(recipe) if spread else 1)
+            for start in range(0, len(rows), at_once):
+                yield rows[start : start + at_once], spread

@@ -1,6 +1,7 @@
-"""Orthogonalises a stack of matrices by Newton-Schulz iterations, on torch's batched GEMMs."""
+"""Orthogonalises stacks of matrices by Newton-Schulz iterations, on torch's batched GEMMs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,11 +27,33 @@ POLAR_EXPRESS: tuple[Triple, ...] = (
     (1.875, -1.25, 0.375),  # from here on the classical quintic, which converges to 1
 )
 
-#: How many elements are iterated at once, unless one matrix has more. It bounds the temporaries.
-BATCH_ELEMENTS = 1 << 26
+#: How many elements are worked on at once, unless one matrix has more. It bounds the temporaries.
+BATCH_ELEMENTS = 3 << 25
 
 # Below this the squares in an fp32 norm underflow, and the norm would no longer bound the singular values.
 _LEAST_NORM = 1e-12
+
+
+_Item = TypeVar("_Item")
+
+
+class Stack(NamedTuple):
+    matrices: Tensor  # [count, rows, columns]
+    gain: float  # of the results
+
+
+def batches(items: Iterable[_Item], sizes: Iterable[int]) -> Iterator[list[_Item]]:
+    """The items in order, as many at a time as BATCH_ELEMENTS allows."""
+    batch: list[_Item] = []
+    total = 0
+    for item, size in zip(items, sizes, strict=True):
+        if batch and total + size > BATCH_ELEMENTS:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 def input_dtype(device_type: str, param_dtype: torch.dtype) -> torch.dtype:
@@ -45,33 +68,41 @@ def as_result(matrices: Tensor) -> Tensor:
     return matrices.view(torch.float16) if matrices.dtype == torch.bfloat16 else matrices
 
 
-def orthogonalise(matrices: Tensor, iterations: Sequence[Triple], eps: float, gain: float) -> None:
-    """Replaces each matrix of a contiguous [count, rows, columns], which is then to be read through `as_result`."""
-    count, rows, columns = matrices.shape
-    at_once = max(1, BATCH_ELEMENTS // (rows * columns))
-    for batch in matrices.split(at_once) if count > at_once else [matrices]:
-        result = as_result(batch)
-        normalised = torch.empty_like(result)
-        operands = Operands([batch.unbind(), normalised.unbind()], [1], _describe)
-        arithmetic.scale(operands, arithmetic.norms(operands).clamp_(min=max(eps, _LEAST_NORM)).reciprocal_())
-        if rows > columns:
-            normalised, result = normalised.mT, result.mT
-        _iterate(normalised, result, iterations, gain)
+def orthogonalise(stacks: Sequence[Stack], iterations: Sequence[Triple], eps: float) -> None:
+    """Replaces each matrix of contiguous stacks, which are then to be read through `as_result`."""
+    results = [as_result(stack.matrices) for stack in stacks]
+    given = [matrix for stack in stacks for matrix in stack.matrices.unbind()]
+    operands = Operands([given, [matrix for result in results for matrix in result.unbind()]], [1], _describe)
+    arithmetic.scale(operands, arithmetic.norms(operands).clamp_(min=max(eps, _LEAST_NORM)).reciprocal_())
+
+    # Most products are of the small side alone, so stacks that agree in it share them.
+    alike: dict[tuple[int, bool], list[Stack]] = {}
+    for result, (_, gain) in zip(results, stacks, strict=True):
+        count, rows, columns = result.shape
+        x, at_once = result.mT if rows > columns else result, max(1, BATCH_ELEMENTS // (rows * columns))
+        short, long = sorted((rows, columns))
+        pieces = x.split(at_once) if count > at_once else [x]
+        alike.setdefault((short, long > 1.5 * short), []).extend(Stack(piece, gain) for piece in pieces)
+    for (_, is_wide), members in alike.items():
+        for batch in batches(members, [member.matrices.numel() for member in members]):
+            _iterate(batch, _stages(iterations, is_wide))
 
 
 def _describe(row: int, column: int) -> str:
-    return f"apex: matrix {row} of a stack"
+    return f"apex: matrix {row} of those to orthogonalise"
 
 
-def _iterate(x: Tensor, result: Tensor, iterations: Sequence[Triple], gain: float) -> None:
-    """For matrices that are not tall."""
-    if not iterations:
-        torch.mul(x, gain, out=result)
+def _iterate(stacks: Sequence[Stack], stages: Sequence[Sequence[Triple]]) -> None:
+    """In place, for matrices that are not tall and have equally many rows."""
+    if not stages:
+        for matrices, gain in stacks:
+            matrices.mul_(gain)
         return
-    *stages, last = _stages(iterations, is_wide=x.shape[2] > 1.5 * x.shape[1])
-    for stage in stages:
-        x = torch.bmm(_multiplier(x, stage), x)
-    result.baddbmm_(_multiplier(x, last), x, beta=0, alpha=gain)
+    xs = [matrices if len(stages) > 1 else matrices.clone() for matrices, _ in stacks]  # no product works in place
+    for stage in stages[:-1]:
+        xs = list(map(torch.bmm, _multipliers(xs, stage), xs))
+    for (result, gain), multiplier, x in zip(stacks, _multipliers(xs, stages[-1]), xs, strict=True):
+        result.baddbmm_(multiplier, x, beta=0, alpha=gain)
 
 
 def _stages(iterations: Sequence[Triple], is_wide: bool) -> list[Sequence[Triple]]:
@@ -80,20 +111,28 @@ def _stages(iterations: Sequence[Triple], is_wide: bool) -> list[Sequence[Triple
     Rounding gives the Gram matrix negative eigenvalues, which each iteration multiplies by about a**2. So it is
     formed anew after the first two, whose a is largest, and then after every three.
     """
-    if not is_wide:
+    if not (is_wide and iterations):
         return [[triple] for triple in iterations]
     return [iterations[:2], *(iterations[start : start + 3] for start in range(2, len(iterations), 3))]
 
 
-def _multiplier(x: Tensor, stage: Sequence[Triple]) -> Tensor:
-    """The square Q for which Q x is x after these iterations."""
-    gram = torch.bmm(x, x.mT)
+def _multipliers(xs: Sequence[Tensor], stage: Sequence[Triple]) -> Sequence[Tensor]:
+    """For each x, the square Q for which Q x is x after these iterations."""
+    counts, side = [x.shape[0] for x in xs], xs[0].shape[1]
+
+    def by_stack(squares: Tensor) -> Sequence[Tensor]:
+        return squares.split_with_sizes(counts) if len(counts) > 1 else [squares]
+
+    gram = xs[0].new_empty(sum(counts), side, side)
+    for x, part in zip(xs, by_stack(gram), strict=True):
+        torch.bmm(x, x.mT, out=part)
+    del part  # it would keep the first Gram matrices alive
     product = factor = _polynomial(gram, stage[0])
     for triple in stage[1:]:
         gram = torch.bmm(torch.bmm(factor, gram), factor.mT)
         factor = _polynomial(gram, triple)
         product = torch.bmm(factor, product)
-    return product
+    return by_stack(product)
 
 
 def _polynomial(gram: Tensor, triple: Triple) -> Tensor:

@@ -1,6 +1,5 @@
 """Which matrices a parameter holds for Muon, and what is done to each."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from apex._ops import newton_schulz
-from apex._ops.newton_schulz import Triple
+from apex._ops.newton_schulz import Stack, Triple, as_result
 from apex._step.groups import Group
 
 #: The keys of a group that describe its parameters, with their defaults.
@@ -70,22 +69,26 @@ class Recipe(NamedTuple):
             return f"whose {outputs} outputs do not make parts={parts}; give it a group with its own parts"
         return None
 
-    def apply(self, stacked: Tensor) -> Tensor:
-        """Orthogonalises a contiguous [parameters, *shape] in place, and returns it in the results' dtype."""
-        rows, columns = self._matrix_shape(stacked.shape[1:])
+    def apply(self, *tensors: Tensor) -> list[Tensor]:
+        """Orthogonalises each contiguous [parameters, *shape] in place, and returns them in the results' dtype."""
+        pieces = [piece for tensor in tensors for piece in self._pieces(tensor)]
+        dense = [Stack(matrices.contiguous(), gain) for matrices, gain in pieces]
+        newton_schulz.orthogonalise(dense, self.iterations, self.eps)
+        for (piece, _), (copy, _) in zip(pieces, dense, strict=True):
+            if copy is not piece:
+                as_result(piece).copy_(as_result(copy))
+        return list(map(as_result, tensors))
+
+    def _pieces(self, tensor: Tensor) -> list[Stack]:
+        """Views of its matrices, by part."""
+        rows, columns = self._matrix_shape(tensor.shape[1:])
         outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
-        orthogonalise = functools.partial(newton_schulz.orthogonalise, iterations=self.iterations, eps=self.eps)
         parts = self.parts
         if isinstance(parts, int) and (parts == 1 or not self.transposed):
-            orthogonalise(stacked.view(-1, rows // parts, columns), gain=self.gain(outputs // parts, inputs))
-            return newton_schulz.as_result(stacked)
+            return [Stack(tensor.view(-1, rows // parts, columns), self.gain(outputs // parts, inputs))]
         sizes = [outputs // parts] * parts if isinstance(parts, int) else parts
-        pieces = stacked.view(-1, rows, columns).split_with_sizes(sizes, 2 if self.transposed else 1)
-        for size, piece in zip(sizes, pieces, strict=True):
-            dense = piece.contiguous()
-            orthogonalise(dense, gain=self.gain(size, inputs))
-            newton_schulz.as_result(piece).copy_(newton_schulz.as_result(dense))
-        return newton_schulz.as_result(stacked)
+        views = tensor.view(-1, rows, columns).split_with_sizes(sizes, 2 if self.transposed else 1)
+        return [Stack(view, self.gain(size, inputs)) for view, size in zip(views, sizes, strict=True)]
 
     def _matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         return (shape[1], shape[2]) if self.is_stack(shape) else (shape[0], math.prod(shape[1:]))

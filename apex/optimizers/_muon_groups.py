@@ -28,6 +28,7 @@ def muon_groups(
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups: model is a {type(model).__name__}; pass the torch.nn.Module itself")
     named = list(model.named_parameters(remove_duplicate=False))
+    excluded: set[Tensor]
     if head is None:
         excluded = set(_head_of(model).parameters())
     else:
@@ -80,11 +81,9 @@ def _head_of(model: nn.Module) -> nn.Module:
 
 def _is_hidden_matrix(path: str, module: nn.Module, param: Tensor) -> bool:
     """What is not known for one goes to AdamW, which trains anything."""
-    *_, owner, name = f".{path}".lower().split(".")
-    is_table_or_norm = (
-        "embed" in owner + name or hasattr(module, "num_embeddings") or hasattr(module, "normalized_shape")
-    )
-    if is_table_or_norm or param.dim() < 2 or "bias" in name:
+    nearest = path.lower().split(".")[-3:]  # as in patch_embed.proj.weight
+    name, is_table_or_norm = nearest[-1], hasattr(module, "num_embeddings") or hasattr(module, "normalized_shape")
+    if is_table_or_norm or any("embed" in piece for piece in nearest) or param.dim() < 2 or "bias" in name:
         return False
     if _is_stack(module, param):
         return min(param.shape[1:]) > 1

@@ -29,7 +29,7 @@ class Spread(NamedTuple):
         if self.mesh.get_coordinate() is None:
             return as_result(local)
         if not self._cuts(recipe):
-            return recipe.apply(local) if local.numel() else as_result(local)
+            return recipe.apply(local)[0] if local.numel() else as_result(local)
         shared = local.to(self.mesh.device_type)  # shards that are offloaded communicate on the mesh's devices
         dim = self._only_cut(recipe)
         results = self._on_every_rank(recipe, shared) if dim is None else self._on_owners(recipe, shared, dim)
@@ -64,7 +64,7 @@ class Spread(NamedTuple):
         dist.all_to_all_single(received, local.view(-1), incoming, outgoing, group)
         if received.numel():
             pieces = [flat.view(shape) for flat, shape in zip(received.split(incoming), shapes, strict=True)]
-            whole = recipe.apply(torch.cat(pieces, axis).contiguous())
+            (whole,) = recipe.apply(torch.cat(pieces, axis).contiguous())
             for piece, result in zip(pieces, whole.split(lengths, axis), strict=True):
                 as_result(piece).copy_(result)
         results = as_result(local)
@@ -78,8 +78,8 @@ class Spread(NamedTuple):
         strides = torch.empty(self.shape, device="meta").stride()
         for shard in local:
             spread = DTensor.from_local(shard, self.mesh, self.placements, shape=self.shape, stride=strides)
-            whole = recipe.apply(spread.full_tensor().contiguous()[None])[0]
-            result: Any = shards.placed_like(whole, spread)
+            (whole,) = recipe.apply(spread.full_tensor().contiguous()[None])
+            result: Any = shards.placed_like(whole[0], spread)
             as_result(shard).copy_(result.to_local())
         return as_result(local)
 

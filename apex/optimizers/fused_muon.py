@@ -1,8 +1,9 @@
 """Muon, with AdamW for the parameters that are no hidden matrices."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ from apex.optimizers._whole_matrices import Spread
 
 # An AdamW group's own defaults. In `defaults`, schedulers and the checks of checkpoints would take them for Muon's.
 _ADAMW = MappingProxyType({"betas": (0.9, 0.999), "eps": 1e-8, "bias_correction": True})
+
+
+class _Batch(NamedTuple):
+    """Rows of a job that are updated together, in stacks of one shape each. DTensors come one stack at a time."""
+
+    stacks: list[list[int]]
+    spread: Spread | None = None
 
 
 class FusedMuon(FusedOptimizer):
@@ -141,19 +149,17 @@ class FusedMuon(FusedOptimizer):
             update(job.operands, rules.Adam.of(decays, group["betas"], group["eps"], group["bias_correction"]), step)
             return
         recipe = Recipe.of("FusedMuon", group)
-        for number, (rows, spread) in enumerate(_stacks(job, recipe)):
-            # Rounding numbers the rows within a stack, so each needs a seed of its own.
-            self._update_stack(
-                job, rows, spread, recipe, step._replace(store_grad=False, seed=step.seed + (number << 48))
-            )
+        for number, batch in enumerate(_batches(job.params, recipe)):
+            seed = step.seed + (number << 48)  # rounding numbers the rows within a batch
+            self._update_batch(job, batch, recipe, step._replace(store_grad=False, seed=seed))
         torch.autograd.graph.increment_version(job.params)  # the passes saw only the shards of DTensors
         if step.store_grad:
             gradients = Operands(job.operands.columns[:PARAM], [GRAD], job.operands.describe)
             arithmetic.scale(gradients, step.grad_factor, skip=step.skip)
 
-    def _update_stack(self, job: Job, rows: list[int], spread: Spread | None, recipe: Recipe, step: Step) -> None:
+    def _update_batch(self, job: Job, batch: _Batch, recipe: Recipe, step: Step) -> None:
         """Two passes of SGD's rule, with the iterations between them. A skipped step iterates on zeros."""
-        group = job.group
+        group, spread, rows = job.group, batch.spread, list(itertools.chain(*batch.stacks))
         grads, weights, companions, buffers = (
             column and [column[row] for row in rows] for column in job.operands.columns
         )
@@ -162,37 +168,49 @@ class FusedMuon(FusedOptimizer):
         def describe(row: int, column: int) -> str:
             return job.operands.describe(rows[row], column)
 
-        first = weights[0]
-        device_type = spread.mesh.device_type if spread else first.device.type
-        dtype = newton_schulz.input_dtype(device_type, first.dtype)
-        stacked = torch.zeros((len(rows), *first.shape), dtype=dtype, device=first.device)
+        device = weights[0].device
+        device_type = spread.mesh.device_type if spread else device.type
+        dtype = newton_schulz.input_dtype(device_type, weights[0].dtype)
+        shapes = [(len(stack), *weights[rows.index(stack[0])].shape) for stack in batch.stacks]
+        stacked = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         # Fed (1 - momentum) * gradient, the rule's buffer is Muon's. At a rate of -1 it adds its direction to zeros.
         update(
-            Operands([grads, stacked.unbind(), None, buffers], [FIRST_STATE], describe),
+            Operands([grads, _rows_of(stacked), None, buffers], [FIRST_STATE], describe),
             rules.Sgd(momentum=group["momentum"], nesterov=bool(group["nesterov"]), is_new=False),
             step._replace(lr=-1.0, grad_factor=step.grad_factor * (1 - group["momentum"]), stochastic_param=False),
         )
         with torch.autocast(device_type, enabled=False):
-            directions = spread.apply(recipe, stacked) if spread else recipe.apply(stacked)
+            directions = [spread.apply(recipe, *stacked)] if spread else recipe.apply(*stacked)
         update(
             Operands(
-                [directions.unbind(), weights, companions, None], [PARAM], describe, self.bf16_mode == "remainder"
+                [_rows_of(directions), weights, companions, None], [PARAM], describe, self.bf16_mode == "remainder"
             ),
             rules.Sgd(decoupled_decay=group["weight_decay"]),
             step._replace(grad_factor=1.0),
         )
 
 
-def _stacks(job: Job, recipe: Recipe) -> Iterator[tuple[list[int], Spread | None]]:
-    """The job's rows, in sets of one shape and place that are small enough to be worked on at once."""
-    alike: dict[tuple[torch.Size, torch.device, bool, Spread | None], list[int]] = {}
+def _rows_of(stacked: list[Tensor]) -> list[Tensor]:
+    return [row for tensor in stacked for row in tensor.unbind()]
+
+
+def _batches(params: Sequence[Any], recipe: Recipe) -> Iterator[_Batch]:
+    places: dict[tuple[torch.device, bool, Spread | None], dict[torch.Size, list[int]]] = {}
     dtensor = shards.dtensor_type()
-    param: Any
-    for row, param in enumerate(job.params):
-        spread = Spread(param.device_mesh, param.placements, param.shape) if type(param) is dtensor else None
-        alike.setdefault((param.shape, param.device, param.dtype == torch.float64, spread), []).append(row)
-    for (shape, _, _, spread), rows in alike.items():
-        if size := shape.numel():
-            at_once = max(1, newton_schulz.BATCH_ELEMENTS // size) * (spread.owners(recipe) if spread else 1)
+    for row, param in enumerate(params):
+        if 0 not in (shape := param.shape):
+            spread = Spread(param.device_mesh, param.placements, shape) if type(param) is dtensor else None
+            places.setdefault((param.device, param.dtype == torch.float64, spread), {}).setdefault(shape, []).append(
+                row
+            )
+    for (_, _, spread), by_shape in places.items():
+        stacks, sizes = [], []
+        for shape, rows in by_shape.items():
+            at_once = max(1, newton_schulz.BATCH_ELEMENTS // shape.numel()) * (spread.owners(recipe) if spread else 1)
             for start in range(0, len(rows), at_once):
-                yield rows[start : start + at_once], spread
+                stacks.append(rows[start : start + at_once])
+                sizes.append(len(stacks[-1]) * shape.numel())
+        if spread:
+            yield from (_Batch([stack], spread) for stack in stacks)
+        else:
+            yield from map(_Batch, newton_schulz.batches(stacks, sizes))

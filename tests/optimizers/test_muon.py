@@ -24,8 +24,21 @@ from tests.optimizers.table import (
 from tests.optimizers.test_captured import captured, warmed
 from tests.reference import muon as reference
 
-# Wide, tall and square; shapes that share a stack; one row; none; experts; a convolution; then AdamW's.
-SHAPES = [(16, 72), (72, 16), (16, 72), (24, 24), (17, 23), (1, 9), (0, 4), (3, 8, 40), (12, 4, 3, 3), (33,), ()]
+# Wide, tall and square; shapes that share a stack or a side; one row; none; experts; a convolution; then AdamW's.
+SHAPES = [
+    (16, 72),
+    (72, 16),
+    (16, 72),
+    (16, 50),
+    (24, 24),
+    (17, 23),
+    (1, 9),
+    (0, 4),
+    (3, 8, 40),
+    (12, 4, 3, 3),
+    (33,),
+    (),
+]
 FORMATS = [
     (torch.float32, {}),
     (torch.bfloat16, {}),
@@ -195,7 +208,7 @@ def test_exact_modes_take_the_fp32_steps(device, options):
     assert (got != want).sum() <= 10  # ties round otherwise
 
 
-def test_stochastic_rounding_keeps_small_steps_and_differs_between_stacks(device, monkeypatch):
+def test_stochastic_rounding_keeps_small_steps_and_differs_between_batches(device, monkeypatch):
     monkeypatch.setattr(newton_schulz, "BATCH_ELEMENTS", 1)
     params = [torch.ones(16, 1024, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in range(2)]
     take_step(FusedMuon(params, lr=1e-2, bf16_mode="stochastic"), list(map(torch.zeros_like, params)))
@@ -355,6 +368,9 @@ def test_equal_shapes_share_their_products_in_bounded_batches(monkeypatch):
     params = make_params("cpu", shapes=[*[(4, 6)] * 6, (5, 4, 6)])
     take_step(FusedMuon(params, ns_steps=1), random_grads(params))
     assert batches == [4, 2, 4, 1]
+    params = make_params("cpu", shapes=[(2, 8), (9, 2), (2, 2), (2, 8)])
+    take_step(FusedMuon(params, ns_steps=1), random_grads(params))
+    assert batches[4:] == [3, 1]
 
 
 @pytest.mark.gpu

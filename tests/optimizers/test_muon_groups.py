@@ -21,6 +21,7 @@ class Model(nn.Module):
         self.tied.weight = self.table.weight
         self.norm, self.gate = nn.LayerNorm((5, 4)), nn.Linear(4, 1)
         self.line, self.plane, self.depthwise = nn.Conv1d(4, 4, 3), nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3, groups=4)
+        self.patch_embed = nn.Sequential(nn.Conv2d(3, 4, 2))
         self.attention, self.experts, self.out = nn.MultiheadAttention(4, 2), Experts(), nn.Linear(4, 9)
 
 

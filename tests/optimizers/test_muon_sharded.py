@@ -102,7 +102,9 @@ def count_own_matrices(device):
     take_step(FusedMuon(whole, lr=0.1), grads)
     seen, usual = [], newton_schulz.orthogonalise
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(newton_schulz, "orthogonalise", lambda x, **kwargs: seen.append(x.shape) or usual(x, **kwargs))
+        patch.setattr(
+            newton_schulz, "orthogonalise", lambda x, *args: seen.append(x[0].matrices.shape) or usual(x, *args)
+        )
         take_step(FusedMuon(sharded, lr=0.1), list(map(shard, grads)))
     assert_moved_alike([param.to_local() for param in sharded], list(map(own, whole)), start, tolerance_on(device))
     return seen

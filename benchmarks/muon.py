@@ -70,7 +70,8 @@ def train(text: bytes, name: str, rate: float, device: str = "cuda") -> list[Poi
     byte_gpt, cut = _example("byte_gpt"), len(text) * 19 // 20
     torch.manual_seed(0)
     with torch.device(device):
-        model = apex.fuse(byte_gpt.ByteGPT(**SIZE).bfloat16())
+        model = byte_gpt.ByteGPT(**SIZE).bfloat16()
+    apex.fuse(model)
     tokens, generator = byte_gpt.as_tokens(text[cut:]), torch.Generator().manual_seed(0)
     held_out = byte_gpt.random_windows(tokens, 4 * BATCH, model.context, generator).to(device)
     points: list[Point] = []

@@ -11,10 +11,11 @@ from torch import Tensor
 from apex._ops import newton_schulz
 from apex._ops.multi_tensor import arithmetic, rules, shards
 from apex._ops.multi_tensor.operands import Operands
-from apex._ops.multi_tensor.update import FIRST_STATE, GRAD, PARAM, Step, update
+from apex._ops.multi_tensor.table import FIRST_STATE
+from apex._ops.multi_tensor.update import GRAD, PARAM, Step, update
 from apex._step import checkpoints
 from apex._step.groups import Group, Params
-from apex._step.precision import Bf16Mode
+from apex._step.precision import Bf16Mode, check_moment_dtype
 from apex._step.request import Request
 from apex._step.state import State
 from apex.optimizers._base import FusedOptimizer, Job
@@ -65,8 +66,7 @@ class FusedMuon(FusedOptimizer):
         seed: int = 0,
         moment_dtype: torch.dtype = torch.float32,
     ) -> None:
-        if moment_dtype not in (torch.float32, torch.bfloat16):
-            raise ValueError(f"FusedMuon: moment_dtype is {moment_dtype!r}; choose torch.float32 or torch.bfloat16")
+        check_moment_dtype("FusedMuon", moment_dtype)
         self.moment_dtype = moment_dtype
         defaults = {
             "lr": lr,
@@ -175,7 +175,7 @@ class FusedMuon(FusedOptimizer):
         stacked = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         # Fed (1 - momentum) * gradient, the rule's buffer is Muon's. At a rate of -1 it adds its direction to zeros.
         update(
-            Operands([grads, _rows_of(stacked), None, buffers], [FIRST_STATE], describe),
+            Operands([grads, _rows_of(stacked), None, buffers], [FIRST_STATE], describe, has_codes=self._has_codes),
             rules.Sgd(momentum=group["momentum"], nesterov=bool(group["nesterov"]), is_new=False),
             step._replace(lr=-1.0, grad_factor=step.grad_factor * (1 - group["momentum"]), stochastic_param=False),
         )

@@ -125,6 +125,7 @@ RUNS = {
     "adam-bf16_moments": partial(Run, optimizers.FusedAdam, torch.bfloat16, moment_dtype=torch.bfloat16, seed=3),
     "adam-int8_moments": partial(Run, optimizers.FusedAdam, torch.float32, moment_dtype=torch.int8, seed=3),
     "muon-fp64": partial(Run, muon, torch.float64),  # the one dtype that every device iterates in alike
+    "muon-fp64_int8_moments": partial(Run, muon, torch.float64, moment_dtype=torch.int8, seed=3),
     "amp-O1": partial(AmpRun, "O1", optimizers.FusedAdam),
     "amp-O2": partial(AmpRun, "O2", optimizers.FusedAdam),
     "amp-O2_torch_sgd": partial(AmpRun, "O2", partial(torch.optim.SGD, momentum=0.9)),

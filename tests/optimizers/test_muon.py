@@ -46,6 +46,7 @@ FORMATS = [
     (torch.bfloat16, {"bf16_mode": "remainder"}),
     (torch.bfloat16, {"bf16_mode": "stochastic"}),
     (torch.float32, {"moment_dtype": torch.bfloat16}),
+    (torch.bfloat16, {"moment_dtype": torch.int8, "bf16_mode": "remainder"}),
 ]
 every_format = pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
 
@@ -206,6 +207,24 @@ def test_exact_modes_take_the_fp32_steps(device, options):
         take_step(exact, [grad.float() for grad in grads])
     got, want = (torch.cat([param.detach().flatten().bfloat16() for param in each]) for each in (narrow, wide))
     assert (got != want).sum() <= 10  # ties round otherwise
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 2), (torch.int8, 1.15)])
+def test_narrow_momentum_follows_fp32_and_converts(device, backend, dtype, size):
+    params = make_params(device, shapes=SHAPES)
+    params[-3] = params[-3].detach().to(memory_format=torch.channels_last).requires_grad_()
+    start, copies = clones(params), clones(params)
+    narrow, wide = build(params, moment_dtype=dtype, nesterov=False), build(copies, nesterov=False)
+    for _ in range(2):
+        for grads in [random_grads(params) for _ in range(4)]:
+            take_step(narrow, grads)
+            take_step(wide, grads)
+        assert_moved_alike(params[:-1], copies[:-1], start[:-1], 0.08)
+        buffer = narrow.state[params[0]]["momentum_buffer"]
+        assert (buffer.dtype, buffer.nbytes <= size * params[0].numel()) == (dtype, True)
+        saved = copy.deepcopy((wide.state_dict(), narrow.state_dict()))
+        narrow.load_state_dict(saved[0])
+        wide.load_state_dict(saved[1])
 
 
 def test_stochastic_rounding_keeps_small_steps_and_differs_between_batches(device, monkeypatch):

@@ -135,13 +135,15 @@ def test_skips_on_every_rank_and_refuses_pending_sums(processes):
     processes.run(2, overflow_and_pending_sums)
 
 
-def use_a_distributed_checkpoint(folder, resumes):
+def use_a_distributed_checkpoint(folder, resumes, moment_dtype):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     whole, model = twins(set_up((dist.get_world_size(),)))
     groups, batches = muon_groups(model, parts={"1": (4, 5)}), torch.randn(4, 32, 9)
-    optimizer = FusedMuon(groups, lr=0.02, ns_coefficients=[(2.0, -1.5, 0.5), (1.5, -0.5, 0.0)])
+    optimizer = FusedMuon(
+        groups, lr=0.02, moment_dtype=moment_dtype, ns_coefficients=[(2.0, -1.5, 0.5), (1.5, -0.5, 0.0)]
+    )
     if not resumes:
         train(model, optimizer, batches[:2])
     saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -152,8 +154,9 @@ def use_a_distributed_checkpoint(folder, resumes):
     return clones(whole_of(model.parameters())), clones(whole.parameters())
 
 
-def test_a_distributed_checkpoint_resumes_on_fewer_ranks(processes, tmp_path):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.03), (torch.int8, 0.1)])
+def test_a_distributed_checkpoint_resumes_on_fewer_ranks(processes, tmp_path, dtype, tolerance):
     pytest.importorskip("numpy", reason="torch.distributed.checkpoint needs it")
-    unbroken, start = processes.run(4, use_a_distributed_checkpoint, tmp_path, False)[0]
-    resumed, _ = processes.run(2, use_a_distributed_checkpoint, tmp_path, True)[0]
-    assert_moved_alike(resumed, unbroken, start, 0.03)
+    unbroken, start = processes.run(4, use_a_distributed_checkpoint, tmp_path, False, dtype)[0]
+    resumed, _ = processes.run(2, use_a_distributed_checkpoint, tmp_path, True, dtype)[0]
+    assert_moved_alike(resumed, unbroken, start, tolerance)

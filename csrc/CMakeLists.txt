@@ -69,6 +69,7 @@ if(NOT APEX_VARIANT STREQUAL "cpu")
   set_target_properties(
     apex
     PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+               CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}" # the target is older than the language
                CUDA_STANDARD 17
                CUDA_STANDARD_REQUIRED ON
                CUDA_RUNTIME_LIBRARY Static

@@ -23,7 +23,7 @@ def pytest_configure(config):
 
 
 def _can_run_on_nccl(item):
-    is_on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+    is_on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") in ("cpu", "stand-in")
     return "processes" in item.fixturenames and not is_on_cpu
 
 

@@ -320,6 +320,8 @@ def test_data_parallel(processes, is_sharded):
 
 
 def test_torch_compile_sees_the_modules_own_code(device):
+    if device.type == "cpu" and torch.__version__ < "2.11":
+        pytest.skip("transformers' own code does not compile there")
     torch.compiler.reset()
     plain, inputs = custom(device, nn.SiLU()).bfloat16(), routed(device, torch.bfloat16)
     fused = torch.compile(apex.fuse(copy.deepcopy(plain)), fullgraph=True, backend="eager")

@@ -35,9 +35,21 @@ _SHAPED_BY_DATA = frozenset(["nonzero", "argwhere", "masked_select", "unique", "
 Function = Callable[..., Any]
 
 
-class Observer(TorchFunctionMode):
-    def __init__(self, device_type: str, known: Members, inputs: Sequence[Tensor]) -> None:
+class _Mode(TorchFunctionMode):
+    """One type for every observer. torch.compile guards on it, and cannot compile again during a capture."""
+
+    def __init__(self, observer: "Observer") -> None:
         super().__init__()
+        self.observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self.observer.see(func, args, kwargs or {})
+
+
+class Observer:
+    def __init__(self, device_type: str, known: Members, inputs: Sequence[Tensor]) -> None:
         self.device_type, self.members, self.inputs = device_type, known, inputs
         self.origins = Origins(inputs)
         #: The tensors that the call used, but neither made nor was given.
@@ -86,7 +98,7 @@ class Observer(TorchFunctionMode):
             self._intercept(module, "zero_grad", functools.partial(plain_zero_grad, module), *args, **kwargs)
 
         plain_zero_grad = nn.Module.zero_grad
-        with members.listening(notice), members.replaced(nn.Module, "zero_grad", zero_grad), self._shadows, self:
+        with members.listening(notice), members.replaced(nn.Module, "zero_grad", zero_grad), self._shadows, _Mode(self):
             self._cast_shadows()
             yield
 
@@ -123,9 +135,8 @@ class Observer(TorchFunctionMode):
     def is_on_device(self, tensor: Tensor) -> bool:
         return type(tensor) not in trees.TENSORS or tensor.device.type == self.device_type
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.is_paused or not self._is_own_thread():
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.is_paused or not self._is_own_thread():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__", "__delete__") else None

@@ -360,8 +360,13 @@ def test_modes_that_take_turns_and_functions_as_arguments(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:.*runs without a CUDA graph")
-@pytest.mark.parametrize("compiled", ["model", "step"])
+@pytest.mark.parametrize(
+    "compiled",
+    [
+        pytest.param("model", marks=pytest.mark.filterwarnings("error:.*runs without a CUDA graph")),
+        pytest.param("step", marks=pytest.mark.filterwarnings("ignore:.*runs without a CUDA graph")),
+    ],
+)
 def test_with_torch_compile(compiled):
     def program(capture):
         torch.compiler.reset()

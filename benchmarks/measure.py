@@ -86,12 +86,14 @@ def output_folder(description: str | None, needs_gpu: bool = True) -> Path:
     return folder
 
 
-def publish(folder: Path, name: str, title: str, *sections: str, measured_on: str | None = None) -> None:
+def publish(
+    folder: Path, name: str, title: str, *sections: str, measured_on: str | None = None, page: str | None = None
+) -> None:
     """Prints the page of `benchmarks.<name>`, and writes it to the folder."""
     caption = f"{measured_on or conditions()}.\nWritten by `python -m benchmarks.{name}`; [the method](method.md)."
     text = "\n\n".join([f"# {title}", caption, *(section.strip() for section in sections)]) + "\n"
     print(text)
-    (folder / f"{name.replace('_', '-')}.md").write_text(text, encoding="utf-8")
+    (folder / f"{page or name.replace('_', '-')}.md").write_text(text, encoding="utf-8")
 
 
 def check_target(target: str, met: bool) -> None:

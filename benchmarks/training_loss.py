@@ -18,6 +18,11 @@ TORCH = Setup("torch, AdamW")
 APEX = Setup("apex.fuse, FusedAdam", "apex", moment_dtype=torch.float32)
 APEX_NARROW = Setup("apex.fuse, FusedAdam (bf16 moments)", "apex", moment_dtype=torch.bfloat16)
 SETUPS = {"gpt2": [TORCH, APEX], "llama": [TORCH, APEX, APEX_NARROW], "lora": [TORCH, APEX], "moe": [TORCH, APEX]}
+#: Each page's title and workloads.
+PAGES = {
+    "training-loss": ("The loss of a fused model", ["gpt2", "llama"]),
+    "fine-tuning-loss": ("The loss with fused LoRA and experts", ["lora", "moe"]),
+}
 
 Curves = dict[tuple[str, Setup], list[float]]
 
@@ -45,12 +50,12 @@ def train(workload: str, setup: Setup) -> list[float]:
     return torch.stack(losses).tolist()
 
 
-def _plot(curves: Curves, path: Path) -> None:
+def _plot(curves: Curves, workloads: list[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 6.4), layout="constrained")
-    for axes, (workload, setups) in zip(figure.subplots(2, len(SETUPS) // 2).flat, SETUPS.items(), strict=True):
-        for setup, style in zip(setups, ["-", "--", ":"], strict=False):
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, workload in zip(figure.subplots(1, len(workloads)), workloads, strict=True):
+        for setup, style in zip(SETUPS[workload], ["-", "--", ":"], strict=False):
             axes.plot(curves[workload, setup], style, linewidth=1, label=setup.title)
         axes.set(title=str(WORKLOADS[workload]), xlabel="step", ylabel="loss")
         axes.spines[["top", "right"]].set_visible(False)
@@ -58,7 +63,8 @@ def _plot(curves: Curves, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def report(curves: Curves, folder: Path) -> None:
+def report(page: str, curves: Curves, folder: Path) -> None:
+    title, workloads = PAGES[page]
     means = {row: torch.tensor(losses).view(-1, WINDOW).mean(1) for row, losses in curves.items()}
     lines = []
     for (workload, setup), mean in means.items():
@@ -73,15 +79,16 @@ def report(curves: Curves, folder: Path) -> None:
         "fp32 under bf16 autocast, and the others bf16, with fp32 adapters for LoRA."
     )
     header = ["Model", "Setup", "First loss", "Last loss", "Largest gap to torch"]
-    table, picture = markdown_table(header, lines), "![The loss at each step](training-loss.png)"
-    publish(folder, "training_loss", "The loss of a fused model", note, table, picture)
-    _plot(curves, folder / "training-loss.png")
+    table, picture = markdown_table(header, lines), f"![The loss at each step]({page}.png)"
+    publish(folder, "training_loss", title, note, table, picture, page=page)
+    _plot(curves, workloads, folder / f"{page}.png")
 
 
 def main() -> None:
     folder = output_folder(__doc__)
-    rows = [(workload, setup) for workload, setups in SETUPS.items() for setup in setups]
-    report({row: train(*row) for row in rows}, folder)
+    for page, (_, workloads) in PAGES.items():
+        rows = [(workload, setup) for workload in workloads for setup in SETUPS[workload]]
+        report(page, {row: train(*row) for row in rows}, folder)
 
 
 if __name__ == "__main__":

@@ -221,11 +221,11 @@ def test_opcheck():
         torch.rand(shape, device="cuda") for shape in shapes
     )
     torch.library.opcheck(
-        torch.ops.apex.norm_forward.default, (x, addend, weight, bias, y, total, stats, 8, 1e-5, True)
+        torch.ops.apex.norm_forward.default, (x, addend, weight, bias, y, total, stats, 8, 1e-5, True, 0.0)
     )
     torch.library.opcheck(
         torch.ops.apex.norm_backward.default,
-        (dy, x, stats, weight, bias, addend, dx, None, dweight, dbias, workspace, 8, 1e-5, True, False),
+        (dy, x, stats, weight, bias, addend, dx, None, dweight, dbias, workspace, 8, 1e-5, True, False, 0.0),
     )
 
 

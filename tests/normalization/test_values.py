@@ -234,9 +234,9 @@ def test_kernels_stay_inside_their_buffers(kernels, dtype):
         y, total, dx, dweight, dbias = map(guard.unwritten, (x, x, x, weight, bias))
         stats = guard.unwritten(torch.empty(2, 5, device="cuda"))
         workspace = guard.unwritten(torch.empty(4 * width + 10 * (width // 1024) + 4, device="cuda"))
-        kernels.norm_forward(x, zeros, weight, bias, y, total, stats, width, EPS, True)
+        kernels.norm_forward(x, zeros, weight, bias, y, total, stats, width, EPS, True, 0.0)
         kernels.norm_backward(
-            dy, total, stats, weight, bias, zeros, dx, None, dweight, dbias, workspace, width, EPS, True, False
+            dy, total, stats, weight, bias, zeros, dx, None, dweight, dbias, workspace, width, EPS, True, False, 0.0
         )
         guard.assert_intact()
         for pair in zip((y, dx, dweight, dbias), exact(True, (x, weight, bias), dy), strict=True):
@@ -247,7 +247,7 @@ def test_kernels_stay_inside_their_buffers(kernels, dtype):
 def test_kernels_refuse_buffers_that_do_not_fit(kernels):
     x = torch.ones(4, 8, device="cuda")
     good = {"x": x, "addend": None, "weight": x[0], "bias": None, "y": x.clone(), "sum": None, "centered": False}
-    good |= {"stats": x.new_empty(4), "width": 8, "eps": EPS}
+    good |= {"stats": x.new_empty(4), "width": 8, "eps": EPS, "offset": 0.0}
     bad = [{"y": x[:3]}, {"weight": x[0, :4]}, {"weight": x[0].cpu()}, {"stats": x.new_empty(4).half()}]
     for change in [*bad, {"x": x.T}, {"width": 0}, {"width": 7}, {"addend": x}, {"centered": True}]:
         with pytest.raises(RuntimeError, match="apex: "):
@@ -255,7 +255,7 @@ def test_kernels_refuse_buffers_that_do_not_fit(kernels):
     with pytest.raises(RuntimeError, match="workspace is too small"):
         kernels.norm_backward(
             x, x, good["stats"], x[0], None, None, x.clone(), None, x[0].clone(), None, x.new_empty(8),
-            8, EPS, False, False,
+            8, EPS, False, False, 0.0,
         )  # fmt: skip
 
 

@@ -200,8 +200,8 @@ class bidirectionalRNN(_Group):
         super().__init__()
         self.dropout = dropout
         self.fwd = stackedRNN(inputRNN, num_layers, dropout, batch_first=batch_first)
-        twins = [cell.new_like() for cell in self.fwd.rnns]
-        self.bckwrd = stackedRNN(twins, num_layers, dropout, batch_first=batch_first)
+        cells = [cell.new_like() for cell in self.fwd.rnns]
+        self.bckwrd = stackedRNN(cells, num_layers, dropout, batch_first=batch_first)
         self.rnns = nn.ModuleList([self.fwd, self.bckwrd])  # checkpoints hold each tensor under both names
 
     def forward(self, input: Tensor, collect_hidden: bool = False) -> tuple[Tensor, list[Any]]:

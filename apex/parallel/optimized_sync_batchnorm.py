@@ -49,9 +49,9 @@ class SyncBatchNorm(_torch.BatchNorm):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
         memo[id(self.process_group)] = self.process_group  # shared, since a group cannot be copied
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(vars(self), memo))
-        return twin
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
         name = type(self).__name__

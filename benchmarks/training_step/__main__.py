@@ -117,7 +117,7 @@ def measure(arguments: argparse.Namespace) -> report.Run:
     if not rows:
         sys.exit(f"none of {arguments.setups} applies to {arguments.workloads}")
     for line in rows.values():
-        line["error"] = "the run was cut short"
+        line["error"] = report.CUT_SHORT
     run = {"conditions": conditions(card["name"], cores, arguments.tiny), "rows": list(rows.values())}
 
     def record(job: Job) -> None:

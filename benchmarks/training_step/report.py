@@ -28,6 +28,7 @@ SPEED_TARGETS = [
     ("capture", [name for name in PEERS if SETUPS[name].compile], 1.2, ["lora"]),
     ("fuse", ["eager", "liger"], 1.5, ["moe"]),
 ]
+CUT_SHORT = "the run was cut short"
 MOST_WARM_UP_SECONDS, MOST_RESERVED = 5, 1.15
 
 NOTE = f"""\
@@ -36,6 +37,8 @@ of images. GPT-2, BERT and ViT are fp32 under bf16 autocast, and the others bf16
 its tokens. LoRA has rank {LORA_RANK}, on every linear layer but the head. Qwen3-MoE is cut down to 8 layers of width \
 1024, with 8 of 64 experts of width 512. Every step clips its gradients. The peers take torch's fused AdamW, and apex \
 takes FusedAdam, both with moments in the weights' dtype. [The method](method.md#whole-steps) explains the columns."""
+NO_COMPILER = """**torch.compile is not among the peers here**, and on most of these models it would be the best of \
+them. [The method](method.md#torchcompile) has its figures."""
 
 
 def table_of(runs: Sequence[Run]) -> Table:
@@ -58,12 +61,16 @@ def _label(row: Row) -> str:
     return SETUPS[row["setup"]].title + (f" (run {row['run']})" if row["run"] else "")
 
 
+def _why_untimed(row: Row) -> str:
+    return "not timed" if row["error"] == CUT_SHORT else "failed"
+
+
 def _cells(row: Row, rows: dict[str, Row]) -> list[str]:
     def figure(name: str, form: str = ".1f") -> str:
         return format(row[name], form) if name in row else ""
 
     if "wall_ms" not in row:
-        return [_label(row), "failed", *[""] * 6]
+        return [_label(row), _why_untimed(row), *[""] * 6]
     peers = {setup: peer["wall_ms"] for setup, peer in _timed(rows).items() if setup in PEERS}
     baselines = peers.get("eager"), min(peers.values(), default=None)
     ratios = [f"{baseline / row['wall_ms']:.2f}×" if baseline else "" for baseline in baselines]
@@ -89,7 +96,7 @@ def _plot(table: Table, path: Path) -> None:
     panels = figure.subplots(lines, columns, sharey=True, squeeze=False).flatten()
     for panel, rows in zip(panels, table.values(), strict=False):
         for setup, row in rows.items():
-            text = f"{row['wall_ms']:.0f} ms" if "wall_ms" in row else "failed"
+            text = f"{row['wall_ms']:.0f} ms" if "wall_ms" in row else _why_untimed(row)
             text += f", {row['allocated_gb']:.1f} GB" if "allocated_gb" in row else ""
             text += f" ({row['run']})" if row["run"] else ""
             color = "#b0b0b0" if setup in PEERS else "#2a7f62"
@@ -133,7 +140,9 @@ def write(runs: Sequence[Run], folder: Path) -> None:
     if len(runs) > 1:
         each = (f"Run {letter}: {run['conditions']}." for letter, run in zip(ascii_uppercase, runs, strict=False))
         caption = "\n".join([*each, "Steps that the host limits vary between runs, and so do ratios across them"])
-    sections = [NOTE, "![Time and peak memory of a step](training-step.png)", *map(_section, table.values())]
+    has_compiler = any(SETUPS[setup].compile for rows in table.values() for setup in rows)
+    notes = [NOTE] if has_compiler else [NOTE, NO_COMPILER]
+    sections = [*notes, "![Time and peak memory of a step](training-step.png)", *map(_section, table.values())]
     publish(folder, "training_step", "A whole training step", *sections, measured_on=caption)
     for workload, rows in table.items():
         losses = ", ".join(f"{setup} {row['loss']:.3f}" for setup, row in _timed(rows).items())

@@ -74,9 +74,10 @@ def placed_like(whole: Tensor, like: Any) -> Tensor:
 
     A DTensor is redistributed, if it is placed otherwise.
     """
+    mesh, placements = like.device_mesh, like.placements
     if type(whole) is type(like):
-        return cast(Any, whole).redistribute(like.device_mesh, like.placements)
-    return replicated(whole.to(like.device), like.device_mesh).redistribute(placements=like.placements)
+        return cast(Any, whole).redistribute(mesh, placements)
+    return replicated(whole.to(like.device), mesh).redistribute(placements=placements)
 
 
 def local_part(tensor: Any) -> Tensor:

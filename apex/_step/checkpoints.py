@@ -153,6 +153,18 @@ def checks_of(owner: str, live: Group, number: int) -> Iterator[Callable[..., No
     return (functools.partial(check, name_of(live, number, position)) for position in range(len(live["params"])))
 
 
+def check_coded_shapes(owner: str, live: Group, number: int, shapes: Any, states: Sequence[State]) -> None:
+    """Codes would fit any weight with as many blocks, such as a transposed one."""
+    if not (isinstance(shapes, list | tuple) and len(shapes) == len(states)):
+        raise ValueError(f"{owner}: group {number} of the checkpoint has the shapes {shapes!r}; {_SAME_RUN}")
+    for position, (param, shape, state) in enumerate(zip(live["params"], shapes, states, strict=True)):
+        if state and tuple(shape) != param.shape:
+            raise ValueError(
+                f"{owner}: the checkpoint's state of {name_of(live, number, position)} is for shape {tuple(shape)} in"
+                f" place of {tuple(param.shape)}; {_SAME_RUN}"
+            )
+
+
 def check_counted(owner: str, live: Group, number: int, states: Sequence[State]) -> None:
     """For a group without a count. Bias correction would take trained moments for the first step's."""
     for position, state in enumerate(states):

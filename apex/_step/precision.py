@@ -22,6 +22,9 @@ from apex._step.state import HALF_DTYPES, MASTER, REMAINDER, State, check_not_ca
 
 Bf16Mode = Literal["nearest", "remainder", "stochastic"]
 
+#: In a saved group: the shapes of its parameters, which flat codes do not show.
+CODED_SHAPES = "coded_shapes"
+
 
 def check_options(owner: str, master_weights: bool, bf16_mode: str) -> None:
     if bf16_mode not in get_args(Bf16Mode):
@@ -168,6 +171,9 @@ class Precision:
 
     def _moments_in(self, state: State) -> dict[str, Tensor]:
         return {key: state[key] for key in self._moment_widths if state.get(key) is not None}
+
+    def _saves_codes(self, params: list[Tensor]) -> bool:
+        return self._has_codes and any(type(param) is not shards.dtensor_type() for param in params)
 
     def _decode_if_sharded(self, param: Any, state: State) -> bool:
         """Blocks belong to one sharding, so a DTensor's codes are saved as the bf16 moments that they equal."""

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from apex._step import checkpoints, count, groups
 from apex._step.groups import Group
-from apex._step.precision import Precision
+from apex._step.precision import CODED_SHAPES, Precision
 from apex._step.state import MASTER, State
 
 
@@ -68,6 +68,8 @@ class CheckpointedOptimizer(Precision, Optimizer):
                 group["step"] = group["step"].clone()
             states = [dict(saved["state"].get(index, {})) for index in group["params"]]
             decoded = list(map(self._decode_if_sharded, live["params"], states))
+            if self._saves_codes(live["params"]):
+                group[CODED_SHAPES] = [list(param.shape) for param in live["params"]]
             self._export_group(group, live["params"], states)
             for index, state, is_decoded in zip(group["params"], states, decoded, strict=True):
                 if not state:
@@ -106,6 +108,8 @@ class CheckpointedOptimizer(Precision, Optimizer):
                 checkpoints.checked_count(
                     name, each["step"], f"the step of {checkpoints.name_of(live, number, position)}"
                 )
+        if (shapes := group.pop(CODED_SHAPES, None)) is not None:
+            checkpoints.check_coded_shapes(name, live, number, shapes, states)
         self._import_settings(owner, group, live, states)
         self._import_group(group, live["params"], states)
         for check, param, each in zip(checkpoints.checks_of(name, live, number), live["params"], states, strict=True):

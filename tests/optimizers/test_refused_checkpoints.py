@@ -161,3 +161,32 @@ def test_sound_oddities_load():
     placeholders = dict.fromkeys(("exp_avg", "exp_avg_sq"), -torch.ones(2))
     megatrons.load_state_dict(megatrons.state_dict() | {"state": {0: placeholders}})
     assert megatrons.state[mask].keys() == placeholders.keys()
+
+
+@pytest.mark.parametrize("kind", [optimizers.FusedAdam, optimizers.FusedMuon])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+@pytest.mark.parametrize("shape", [(3, 5), (4, 8)])
+def test_codes_of_another_shape_with_as_many_blocks_are_refused(kind, dtype, shape):
+    saved = stepped(partial(kind, moment_dtype=torch.int8)).state_dict()
+    optimizer = kind([torch.ones(3, 5), torch.ones(shape)], moment_dtype=dtype)
+    with pytest.raises(ValueError, match=rf"{SECOND} is for shape \(5, 3\)"):
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_codes_and_their_shapes_pass_through_a_distributed_checkpoint(tmp_path, is_flat):
+    pytest.importorskip("numpy", reason="torch.distributed.checkpoint needs it")
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    states = pytest.importorskip("torch.distributed.checkpoint.state_dict")
+    options = states.StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    model = torch.nn.Linear(3, 5)
+    source, resumed = (optimizers.FusedAdam(model.parameters(), moment_dtype=torch.int8) for _ in range(2))
+    take_step(source, [torch.randn(5, 3), torch.randn(5)])
+    model.zero_grad()
+    dcp.save(states.get_optimizer_state_dict(model, source, options=options), checkpoint_id=tmp_path)
+    dcp.load(saved := states.get_optimizer_state_dict(model, resumed, options=options), checkpoint_id=tmp_path)
+    states.set_optimizer_state_dict(model, resumed, saved, options=options)
+    assert_equal(resumed.state_dict(), source.state_dict())
+    assert "coded_shapes" not in resumed.param_groups[0]

@@ -21,7 +21,7 @@ MOMENTS: Mapping[str, float | None] = {
 # Settings that give a rule away. Programs also keep keys of their own in groups, so an unknown key says nothing.
 _TELLING_SETTINGS = (
     *("betas", "dampening", "grad_averaging", "norm_type", "lr_decay", "momentum_decay", "centered", "rho"),
-    *("etas", "lambd", "ns_steps", "beta2_decay", "line_search_fn"),
+    *("etas", "lambd", "ns_steps", "beta2_decay", "line_search_fn", "use_muon"),
 )
 # A rule that has one of these cannot do without it.
 _DEFINING_SETTINGS = ("betas", "momentum", "grad_averaging", "norm_type")
@@ -63,9 +63,23 @@ def checked_groups(owner: str, saved: Any, live_groups: Sequence[Group]) -> list
             if params.setdefault(index, param) is not param:
                 raise ValueError(f"{owner}: the checkpoint lists {name} under another's number, {index}; {_SAME_RUN}")
             check_keys(owner, saved["state"].get(index, {}), (), f"the checkpoint's state of {name}")
-    if strays := [index for index in saved["state"] if type(index) is int and index not in params]:
-        raise ValueError(f"{owner}: the checkpoint has state for parameter {strays[0]}, which is in none of its groups")
+    for index, state in saved["state"].items():  # programs also keep entries of their own there
+        has_moments = isinstance(state, Mapping) and not MOMENTS.keys().isdisjoint(state)
+        if index not in params and (type(index) is int or has_moments):
+            raise ValueError(
+                f"{owner}: the checkpoint has state for parameter {index!r}, which is in none of its groups; key the"
+                " state as the groups' params list it"
+            )
     return list(groups)
+
+
+def check_whole(owner: str, name: str, state: State, keys: Sequence[str]) -> None:
+    """For the state of a parameter that has been trained."""
+    if missing := [key for key in keys if state.get(key) is None]:
+        raise ValueError(
+            f"{owner}: the checkpoint's state of {name} lacks {', '.join(missing)}, so it is incomplete or another"
+            " optimizer's; resume with the one that saved it, or load only the model's weights"
+        )
 
 
 def name_of(group: Group, number: int, position: int) -> str:
@@ -84,6 +98,13 @@ def check_rule(owner: str, group: Group, live: Group, defaults: Group, torchs_se
         raise ValueError(
             f"{owner}: it {fault}, so it is another optimizer's; resume with that one, or load only the model's weights"
         )
+
+
+def completed(saved: Group, live: Group, defaults: Group) -> Group:
+    """A copy of a saved group. A setting that it lacks, as torch's lack some, stays as the live group has it."""
+    kept = {key: value if key == "step" else live.get(key, value) for key, value in defaults.items()}
+    kept.pop("differentiable", None)  # torch's own
+    return kept | dict(saved)
 
 
 def checked_count(owner: str, value: Any, name: str = "the checkpoint's step") -> int:
@@ -208,7 +229,7 @@ def _check_torchs(owner: str, optimizer: Any, saved: Any) -> None:
         for position, (index, param, check) in enumerate(rows):
             state, name = saved["state"].get(index, {}), name_of(live, number, position)
             if "step" in state or not MOMENTS.keys().isdisjoint(state):
-                check_keys(owner, state, needed, f"the checkpoint's state of {name}")
+                check_whole(owner, name, state, needed)
             if "step" in state:
                 checked_count(owner, state["step"], f"the checkpoint's step of {name}")
             for key, least in MOMENTS.items():

@@ -40,6 +40,7 @@ class CheckpointedOptimizer(Precision, Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would cast all state to the parameter's dtype. So it loads the groups alone, between two hooks that
         # run inside the caller's: the first takes the state out, and the second puts it in.
+        checkpoints.check_keys(type(self).__name__, state_dict, ())
         held: dict[Any, Any] = {}
         captured = (self.param_groups, self.state) if self._was_captured else None
         before = self.register_load_state_dict_pre_hook(lambda _, saved: self._import_checkpoint(saved, held))
@@ -97,23 +98,23 @@ class CheckpointedOptimizer(Precision, Optimizer):
         name = type(self).__name__
         owner = f"{name}, group {number} of the checkpoint"
         checkpoints.check_rule(owner, saved, live, self.defaults, self._torchs_setting)
-        missing = {key: value for key, value in self.defaults.items() if key != "differentiable"}
-        if "rounding_seed" in live:  # each group has its own
-            missing["rounding_seed"] = live["rounding_seed"]
-        group = missing | dict(saved)
+        checkpoints.check_keys(name, saved, ("lr",), f"group {number} of the checkpoint")
+        group = checkpoints.completed(saved, live, self.defaults)
         states = [dict(state.get(index, {})) for index in group["params"]]
         is_counted = "step" in saved or any("step" in each for each in states)
+        stepped = {}
         for position, each in enumerate(states):
-            if "step" in each:
-                checkpoints.checked_count(
-                    name, each["step"], f"the step of {checkpoints.name_of(live, number, position)}"
-                )
+            where = checkpoints.name_of(live, number, position)
+            if "step" in each and checkpoints.checked_count(name, each["step"], f"the step of {where}"):
+                stepped[where] = each
         if (shapes := group.pop(CODED_SHAPES, None)) is not None:
             checkpoints.check_coded_shapes(name, live, number, shapes, states)
         self._import_settings(owner, group, live, states)
         self._import_group(group, live["params"], states)
         for check, param, each in zip(checkpoints.checks_of(name, live, number), live["params"], states, strict=True):
             self._check_state(check, group, param, each)
+        for where, each in stepped.items():
+            checkpoints.check_whole(name, where, each, self._moment_keys(group))
         if group.get("bias_correction") and not is_counted:
             checkpoints.check_counted(name, live, number, states)
         return group, states

@@ -18,6 +18,7 @@ RULES = [
     [optimizers.FusedAdagrad, torch.optim.Adagrad],
     [optimizers.FusedLAMB, optimizers.FusedMixedPrecisionLamb, older.FusedLAMB],
     [optimizers.FusedNovoGrad],
+    [optimizers.FusedMuon, partial(optimizers.FusedMuon, moment_dtype=torch.int8), torch.optim.Muon],
     *([kind] for kind in (torch.optim.RMSprop, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam)),
 ]
 OURS = [kind for rule in RULES for kind in rule if getattr(kind, "func", kind).__module__.startswith("apex")]
@@ -94,7 +95,10 @@ FAULTS = [
     (("state", 1, "exp_avg"), torch.Tensor.long, f"{SECOND} has dtype torch.int64"),
     (("state", 1, "exp_avg"), torch.Tensor.tolist, f"{SECOND} is a list"),
     (("state",), lambda state: state | {7: state[0]}, "state for parameter 7"),
+    (("state",), lambda state: {str(key): value for key, value in state.items()}, "state for parameter '0'"),
+    (("state", 1), lambda _: {"step": 1, "state1": torch.ones(3, 5)}, f"{SECOND} lacks exp_avg, exp_avg_sq, so it"),
     (("state",), None, "lacks state"),
+    (("param_groups", 0, "lr"), None, "group 0 of the checkpoint lacks lr"),
     (("param_groups", 0, "params"), lambda _: [0, 0], f"{SECOND} under another's number"),
     (("param_groups", 0, "betas"), lambda _: (0.9, 2), "betas is"),
     (("param_groups", 0, "lr"), lambda _: torch.nan, "lr is nan"),
@@ -190,3 +194,22 @@ def test_codes_and_their_shapes_pass_through_a_distributed_checkpoint(tmp_path, 
     states.set_optimizer_state_dict(model, resumed, saved, options=options)
     assert_equal(resumed.state_dict(), source.state_dict())
     assert "coded_shapes" not in resumed.param_groups[0]
+
+
+@pytest.mark.parametrize("given", [None, "optimizer.pt"])
+def test_what_is_no_checkpoint_is_refused(given):
+    with pytest.raises(ValueError, match=r"pass what state_dict\(\) returned"):
+        stepped(optimizers.FusedAdam).load_state_dict(given)
+
+
+def test_another_muons_momentum_is_not_sgds():
+    saved = stepped(optimizers.FusedMuon).state_dict()
+    saved["param_groups"] = [{"params": [0, 1], "use_muon": True, **SGD}]
+    with pytest.raises(ValueError, match="has use_muon, so it is another optimizer's"):
+        stepped(partial(optimizers.FusedSGD, **SGD)).load_state_dict(saved)
+
+
+def test_a_setting_that_the_checkpoint_lacks_stays_the_groups_own():
+    optimizer = stepped(lambda params: optimizers.FusedAdam([{"params": params, "bias_correction": False}]))
+    optimizer.load_state_dict(stepped(torch.optim.AdamW).state_dict())
+    assert optimizer.param_groups[0]["bias_correction"] is False

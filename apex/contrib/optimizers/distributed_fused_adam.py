@@ -366,8 +366,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         held["entries"], held["steps"] = _adam_checkpoints.checked(
             _NAME, saved, self.param_groups, self.defaults, bool(self.adam_w_mode)
         )
-        defaults = {key: value for key, value in self.defaults.items() if key != "differentiable"}  # torch's own
-        groups = [defaults | group for group in saved["param_groups"]]
+        pairs = zip(saved["param_groups"], self.param_groups, strict=True)
+        groups = [checkpoints.completed(group, live, self.defaults) for group, live in pairs]
         return {"state": {}, "param_groups": [group | {"lr": float(group["lr"])} for group in groups]}
 
     def _install(self, entries: _adam_checkpoints.Entries, steps: int) -> None:

@@ -206,6 +206,9 @@ _TORCHS_STATE = {
     torch.optim.Adagrad: ("step", "sum"),
     torch.optim.Adadelta: ("step", "square_avg", "acc_delta"),
     torch.optim.RMSprop: ("step", "square_avg"),
+    torch.optim.ASGD: ("step", "ax"),
+    torch.optim.Rprop: ("step", "prev", "step_size"),
+    torch.optim.Muon: ("momentum_buffer",),
     torch.optim.SGD: (),
 }
 

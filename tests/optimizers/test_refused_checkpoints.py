@@ -213,3 +213,19 @@ def test_a_setting_that_the_checkpoint_lacks_stays_the_groups_own():
     optimizer = stepped(lambda params: optimizers.FusedAdam([{"params": params, "bias_correction": False}]))
     optimizer.load_state_dict(stepped(torch.optim.AdamW).state_dict())
     assert optimizer.param_groups[0]["bias_correction"] is False
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Muon, torch.optim.ASGD, torch.optim.Rprop])
+def test_a_wrapper_checks_for_torchs_other_optimizers(kind):
+    optimizer, saved = fp16_utils.FP16_Optimizer(stepped(kind, 0), verbose=False), stepped(kind).state_dict()
+
+    def load(inner):
+        optimizer.load_state_dict(optimizer.state_dict() | {"optimizer_state_dict": inner})
+
+    with pytest.raises(ValueError, match="another optimizer's"):
+        load(stepped(optimizers.FusedAdam).state_dict())
+    with pytest.raises(ValueError, match="parameter 0 of group 0 has shape"):
+        load(saved | {"state": {0: saved["state"][1], 1: saved["state"][0]}})
+    assert not optimizer.state
+    load(saved)
+    assert len(optimizer.state) == 2

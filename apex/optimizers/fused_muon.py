@@ -99,17 +99,17 @@ class FusedMuon(FusedOptimizer):
 
     def _check_settings(self, owner: str, group: Group, at_step: bool = False) -> None:
         super()._check_settings(owner, group, at_step)
-        if not isinstance(use_muon := group["use_muon"], bool):
-            raise ValueError(f"{owner}: use_muon is {use_muon!r}; give True, or False for AdamW")
-        if use_muon:
+        if _uses_muon(owner, group):
             Recipe.of(owner, group)
+            if group["momentum"] >= 1:  # a gradient's share of the average is 1 - momentum
+                raise ValueError(f"{owner}: momentum is {group['momentum']!r}; give a number from 0 and below 1")
         else:
-            rules.checked_betas(owner, group.get("betas"))  # type: ignore[arg-type]
+            rules.checked_betas(owner, group["betas"])
 
     def _check_shapes(self, number: int, group: Group) -> None:
-        if not group["use_muon"]:
+        if not _uses_muon(owner := f"FusedMuon, group {number}", group):
             return
-        recipe, shapes = Recipe.of(f"FusedMuon, group {number}", group), [param.shape for param in group["params"]]
+        recipe, shapes = Recipe.of(owner, group), [param.shape for param in group["params"]]
         for shape in dict.fromkeys(shapes):
             if fault := recipe.fault_of(shape):
                 name = checkpoints.name_of(group, number, shapes.index(shape))
@@ -188,6 +188,15 @@ class FusedMuon(FusedOptimizer):
             rules.Sgd(decoupled_decay=group["weight_decay"]),
             step._replace(grad_factor=1.0),
         )
+
+
+def _uses_muon(owner: str, group: Group) -> bool:
+    """Also refuses a group that was appended by hand, or switched to the other rule, and so lacks that rule's keys."""
+    if not isinstance(use_muon := group.get("use_muon", True), bool):
+        raise ValueError(f"{owner}: use_muon is {use_muon!r}; give True, or False for AdamW")
+    if missing := [key for key in ("use_muon", *(LAYOUT if use_muon else _ADAMW)) if key not in group]:
+        raise ValueError(f"{owner}: it lacks {', '.join(missing)}; make the group with add_param_group")
+    return use_muon
 
 
 def _rows_of(stacked: list[Tensor]) -> list[Tensor]:

@@ -343,6 +343,7 @@ BAD_SETTINGS = [
     ({"ns_coefficients": [(1, 2, torch.nan)]}, "ns_coefficients is"),
     ({"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
     ({"momentum": -1}, "momentum is -1"),
+    ({"momentum": 1}, "momentum is 1; give a number from 0 and below 1"),
     ({"use_muon": "no"}, "use_muon is 'no'"),
     ({"parts": 0}, "parts is 0"),
     ({"parts": 3}, r"parameter 0 of group 1 has shape \(4, 6\), whose 4 outputs"),
@@ -367,7 +368,7 @@ def test_refuses_a_bad_group(settings, message):
     assert len(optimizer.param_groups) == 1
 
 
-@pytest.mark.parametrize(("settings", "message"), [*BAD_SETTINGS, ({"use_muon": False}, "betas is None")])
+@pytest.mark.parametrize(("settings", "message"), [*BAD_SETTINGS, ({"use_muon": False}, "lacks betas")])
 def test_refuses_a_changed_setting_before_any_update(settings, message):
     params = make_params("cpu", shapes=[(4, 6)] * 2)
     before, optimizer = clones(params), FusedMuon([{"params": [param]} for param in params])
@@ -376,6 +377,17 @@ def test_refuses_a_changed_setting_before_any_update(settings, message):
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert_equal(params, before)
+
+
+def test_refuses_a_group_that_lacks_its_rules_keys():
+    params = make_params("cpu", shapes=[(4, 6)] * 2)
+    optimizer = FusedMuon([{"params": params[:1], "use_muon": False}])
+    optimizer.param_groups.append({**optimizer.defaults, "params": params[1:]})
+    with pytest.raises(ValueError, match=r"group 1: it lacks use_muon, parts.*add_param_group"):
+        take_step(optimizer, random_grads(params))
+    optimizer.param_groups[0]["use_muon"] = True
+    with pytest.raises(ValueError, match="group 0: it lacks parts"):
+        optimizer.step()
 
 
 def test_equal_shapes_share_their_products_in_bounded_batches(monkeypatch):

@@ -10,6 +10,9 @@ from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._step import holders
 
+# The inner step reads these, and would miss a value that was assigned to the wrapper.
+_INNER_ATTRIBUTES = frozenset(("state", "defaults", "max_grad_norm", "grad_scale", "found_inf"))
+
 
 class LARC(Optimizer):
     """Rescales each gradient by `trust_coefficient * |param| / |grad|`, then steps `optimizer`.
@@ -35,6 +38,18 @@ class LARC(Optimizer):
         if name == "optim" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.optim, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _INNER_ATTRIBUTES:
+            setattr(self.optim, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _INNER_ATTRIBUTES:
+            delattr(self.optim, name)
+        else:
+            super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("optim", "trust_coefficient", "clip", "eps")}
@@ -82,17 +97,19 @@ class LARC(Optimizer):
     @outside_graphs
     def _rescale_gradients(self) -> None:
         checked = [(group, _operands_of(group, number)) for number, group in enumerate(self.param_groups)]
+        scale = getattr(self.optim, "grad_scale", None)  # the inner step divides by it
+        scale = 1.0 if scale is None else scale.reshape(()) if isinstance(scale, torch.Tensor) else scale
         for group, operands in checked:
             if operands is None:
                 continue
             decay = group.get("weight_decay", 0)
-            grad_norms, param_norms = arithmetic.norms(operands), arithmetic.norms(operands, column=1)
+            grad_norms, param_norms = arithmetic.norms(operands, 1 / scale), arithmetic.norms(operands, column=1)
             rates = self.trust_coefficient * param_norms / (grad_norms + decay * param_norms + self.eps)
             if self.clip:
                 lr = group["lr"]
                 rates = (rates / (lr.reshape(()) if isinstance(lr, torch.Tensor) else lr)).clamp_(max=1.0)
             adapts = (param_norms != 0) & (grad_norms != 0)
-            arithmetic.axpby(operands, rates.where(adapts, 1.0), (rates * decay).where(adapts, 0.0))
+            arithmetic.axpby(operands, rates.where(adapts, 1.0), (rates * (decay * scale)).where(adapts, 0.0))
 
 
 def _operands_of(group: dict[str, Any], number: int) -> Operands | None:

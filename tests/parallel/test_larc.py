@@ -92,3 +92,25 @@ def test_a_parameter_listed_twice_is_rescaled_once():
     optimizer.param_groups[0]["params"].append(param)
     LARC(optimizer, clip=False).step()
     assert param.grad.tolist() == pytest.approx([0.02 * 4 / (2 + 4) * (1 + 2)] * 4)
+
+
+@pytest.mark.parametrize("on_inner", [False, True])
+@pytest.mark.parametrize("scale", [64.0, torch.tensor([64.0])])
+def test_scaling_by_hand(on_inner, scale, device):
+    plain = LARC(FusedSGD(make_params(device), lr=0.1, weight_decay=0.1))
+    scaled, grads = copy.deepcopy(plain), random_grads(params_of(plain))
+    owner = scaled.optim if on_inner else scaled
+    owner.grad_scale = scale.to(device) if isinstance(scale, torch.Tensor) else scale
+    take_step(plain, grads)
+    for owner.found_inf in (1.0, 0.0):
+        take_step(scaled, [grad * 64 for grad in grads])
+    torch.testing.assert_close(params_of(scaled), params_of(plain))
+    del owner.grad_scale
+    assert not hasattr(scaled, "grad_scale")
+
+
+def test_assignments_reach_the_inner_optimizer():
+    optimizer, state = LARC(FusedSGD(make_params("cpu"), lr=0.1)), {}
+    optimizer.state, optimizer.max_grad_norm = state, 2.0
+    assert optimizer.optim.state is state
+    assert optimizer.optim.max_grad_norm == 2

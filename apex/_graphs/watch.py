@@ -205,6 +205,8 @@ def obstacle(known: Members) -> Refusal | None:
     """What rules out a graph whatever the call does."""
     if any(hasattr(optimizer, "_amp_stash") for optimizer in known.of_kind(Optimizer)):
         return Refusal("apex.amp decides on the host at every step; use torch.autocast and torch.amp.GradScaler")
+    if any(hasattr(optimizer, "_is_in_fp16_optimizer") for optimizer in known.of_kind(Optimizer)):
+        return Refusal("FP16_Optimizer decides on the host at every step; use torch.autocast and torch.amp.GradScaler")
     for module in known.of_kind(nn.Module):
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         odd = next((type(each).__name__ for each in tensors if type(each) not in trees.TENSORS), None)

@@ -63,7 +63,8 @@ def _stashes_of(optimizers: Any) -> list[Stash]:
     for optimizer in _listed(optimizers):
         if not hasattr(optimizer, "_amp_stash"):
             raise RuntimeError(
-                f"amp.scale_loss: this {type(optimizer).__name__} has not been through amp.initialize; pass it there"
+                f"amp.scale_loss: this {type(optimizer).__name__} has not been through amp.initialize; pass it there."
+                " A copy of one that has is no use: build a new one, and give it the other's state_dict()"
             )
     return list(dict.fromkeys(optimizer._amp_stash for optimizer in _listed(optimizers)))
 

@@ -55,6 +55,7 @@ class FP16_Optimizer(OptimizerWrapper, _masters.MasterWeights):
         super().__init__(init_optimizer)
         masters.check_separate(_NAME, (param for param in master_params(self) if param.dtype in HALF_DTYPES))
         self._make_masters()
+        self.optimizer._is_in_fp16_optimizer = True  # for apex.capture, which sees only the step inside
         self.maybe_print(
             f"FP16_Optimizer: {len(self._model_of)} 16-bit parameters have masters,"
             f" and {len(self.all_fp32_from_fp32_params)} others need none"

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import apex
+from apex.fp16_utils import FP16_Optimizer
 from apex.optimizers import FusedAdam
 from tests.graphs.runs import batches, compare, network
 
@@ -275,3 +276,21 @@ def test_the_steps_own_error_is_raised_and_graphs_go_on(device):
             failing.clear()
         else:
             torch.testing.assert_close(step(x), model(x))
+
+
+def test_fp16_optimizer_is_named(device):
+    def program(capture):
+        model = torch.nn.Linear(8, 4).to(device, torch.float16)
+        optimizer = FP16_Optimizer(FusedAdam(model.parameters()), verbose=False)
+
+        @capture
+        def step(x):
+            optimizer.backward(loss := model(x.half()).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return [step(x) for x in batches(device, 6)]
+
+    with pytest.warns(UserWarning, match="FP16_Optimizer decides on the host.*GradScaler"):
+        compare(program, replays=0)

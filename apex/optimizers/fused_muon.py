@@ -101,8 +101,9 @@ class FusedMuon(FusedOptimizer):
         super()._check_settings(owner, group, at_step)
         if _uses_muon(owner, group):
             Recipe.of(owner, group)
-            if group["momentum"] >= 1:  # a gradient's share of the average is 1 - momentum
-                raise ValueError(f"{owner}: momentum is {group['momentum']!r}; give a number from 0 and below 1")
+            momentum = group["momentum"]  # a gradient's share of the average is 1 - momentum
+            if getattr(momentum, "is_cpu", True) and momentum >= 1:
+                raise ValueError(f"{owner}: momentum is {momentum!r}; give a number from 0 and below 1")
         else:
             rules.checked_betas(owner, group["betas"])
 

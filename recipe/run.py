@@ -285,7 +285,11 @@ class Workspace:
                 others = [self.newest_torch(variant), *COMPANIONS]
                 self.conda(f"installing {variant} with pytorch", "create", *options, *specs, *others)
             elif not filled.is_current():
-                self.conda(f"reinstalling {variant}", "install", "--force-reinstall", *options, *specs)
+                # Not `--force-reinstall`, which links the old package of the same name from conda's cache again.
+                created.path.unlink()
+                removal = ["--force", "--offline", "--yes", "--quiet", "--prefix", str(self.environment)]
+                self.conda("removing the old packages", "remove", *removal, "apex", "apex-python")
+                self.conda(f"reinstalling {variant}", "install", *options, *specs)
             created.save()
             filled.save()
 

@@ -1,8 +1,11 @@
 """run.py's messages, and what it decides to rebuild."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
+from conda_package_handling.api import create
 
 import driver
 import run
@@ -84,3 +87,30 @@ def test_only_what_changed_is_rebuilt(monkeypatch, tmp_path):
     assert builds_after_adding("csrc/new.h", ["cpu"]) == ["index", "linux-64 cpu"]
     assert not workspace.packages("cuda130")
     assert not workspace.packages("cpu", "win-64")
+
+
+def test_a_rebuilt_package_replaces_the_installed_one_of_the_same_name(monkeypatch, tmp_path):
+    monkeypatch.setenv("APEX_BUILD_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CONDA_PKGS_DIRS", str(tmp_path / "cache"))
+    monkeypatch.setattr(run, "runnable_variants", lambda: ["cpu"])
+    monkeypatch.setattr(run, "COMPANIONS", [])
+    workspace = run.Workspace()
+    workspace.tools, conda = Path(sys.prefix), workspace.conda
+    monkeypatch.setattr(workspace, "make_tools", lambda: None)
+    monkeypatch.setattr(workspace, "build", lambda variants: None)
+    monkeypatch.setattr(workspace, "newest_torch", lambda variant: "apex-python")
+    local = workspace.channel.as_uri()
+    monkeypatch.setattr(workspace, "conda", lambda *words: conda(*(local if w == "conda-forge" else w for w in words)))
+
+    for text in ("old", "newer"):
+        for name, build, subdir in (("apex", "cpu_h0_0", workspace.platform), ("apex-python", "py_0", "noarch")):
+            index = {"name": name, "version": "1.1.0", "build": build, "build_number": 0, "subdir": subdir}
+            files = {name: text, "info/files": name, "info/index.json": json.dumps(index)}
+            for folder in (tmp_path / "info", workspace.channel / subdir):
+                folder.mkdir(parents=True, exist_ok=True)
+            for path, content in files.items():
+                (tmp_path / path).write_text(content)
+            create(str(tmp_path), list(files), f"{name}-1.1.0-{build}.conda", str(workspace.channel / subdir))
+        workspace.conda("indexing", "index", workspace.channel)
+        workspace.install()
+        assert [(workspace.environment / name).read_text() for name in ("apex", "apex-python")] == [text, text]

@@ -34,7 +34,7 @@ STAND_INS = {
     "README.md": MODEL,
     "distributed.md": MODEL + GROUP + "ranks, place = [0], 0",
     "mixed-precision.md": MODEL,
-    "optimizers.md": MODEL,
+    "optimizers.md": MODEL + "backbone = Model().to(device).requires_grad_(False)",
     "normalization.md": """
 import torch
 input, residual, (weight, bias), normalized_shape = torch.randn(4, 8), torch.randn(4, 8), torch.randn(2, 8), (8,)

@@ -36,7 +36,8 @@ def texts(columns):
     texts = {
         name: ["".join(f" w{n}" for n in row[: 3 + row[0] % 3]) + " " for row in each] for name, each in rows.items()
     }
-    return datasets.Dataset.from_dict(texts)
+    # datasets would hash the table by pickling it, which fails with some versions of Python and pyarrow.
+    return datasets.Dataset(datasets.table.InMemoryTable.from_pydict(texts), fingerprint="texts")
 
 
 def reward(completion_ids, **_):

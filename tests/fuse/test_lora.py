@@ -358,10 +358,12 @@ def test_copies_pickles_and_torch_compile(device):
 
 
 @pytest.fixture
-def one_rank(monkeypatch):
+def one_rank(monkeypatch, tmp_path):
     for name, value in ON_LOOPBACK.items():
         monkeypatch.setenv(name, value)
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
     yield distributed.device_mesh.init_device_mesh("cpu", (1,))
     distributed.destroy_process_group()
 

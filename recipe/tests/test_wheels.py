@@ -72,7 +72,8 @@ def test_it_installs_from_the_index_and_runs_its_own_library(
     workspace, index, install, serve, call, tmp_path, tool, source
 ):
     target = tmp_path / "моя цель"
-    install(tool, serve(index) if source == "http" else index, "cpu", "--target", target)
+    folder = index.as_uri() if tool == "uv" else index  # as the manual says of a path with a space
+    install(tool, serve(index) if source == "http" else folder, "cpu", "--target", target)
     report = call(run.python_in(workspace.environment), "-m", "apex", cwd=tmp_path, PYTHONPATH=str(target)).stdout
     assert f"variant: cpu, from {target}/apex/_lib/libapex.so" in report
     assert "cpu: native" in report

@@ -1,5 +1,6 @@
 """Decides what becomes of each call that rewritten code makes: it is recorded, followed into, or made as usual."""
 
+import functools
 import math
 import sys
 from contextvars import ContextVar
@@ -31,7 +32,7 @@ _LINEAR, _DROPOUT = guards.stock_forward(nn.Linear), guards.stock_forward(nn.Dro
 class Calls(Tape):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._answers = guards.answers_so_far()
+        self._may_skip = functools.partial(guards.may_skip, guards.answers_so_far())
 
     def run(self) -> None:
         program.run(self)
@@ -72,10 +73,6 @@ class Calls(Tape):
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.run_forward(module, args, kwargs) if self._may_skip(module) else NotImplemented
         return self.call_as_usual(module, args, kwargs) if result is NotImplemented else result
-
-    def _may_skip(self, module: nn.Module) -> bool:
-        skips = _torch.may_skip_call(module)
-        return skips if self._answers is None else self._answers.setdefault(id(module), skips)
 
     def run_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NotImplemented, with nothing done, if the module must be called as usual."""

@@ -39,6 +39,12 @@ def answers_so_far() -> dict[int, bool] | None:
     return None if checkpoint is None else _answers.setdefault(checkpoint, {})
 
 
+def may_skip(answers: dict[int, bool] | None, module: Any) -> bool:
+    """Whether the module need not be called as usual. An earlier answer, from `answers_so_far`, stands."""
+    skips = _torch.may_skip_call(module)
+    return skips if answers is None else answers.setdefault(id(module), skips)
+
+
 def versions(tensors: Iterable[Any]) -> list[int]:
     """Whoever computes from these later first checks that none was changed in place."""
     return [_torch.version(x) for x in tensors if x is not None and not x.is_inference()]

@@ -75,9 +75,8 @@ class CheckpointedOptimizer(Precision, Optimizer):
             for index, state, is_decoded in zip(group["params"], states, decoded, strict=True):
                 if not state:
                     saved["state"].pop(index, None)
-                elif (
-                    is_decoded or state.keys() != saved["state"][index].keys()
-                ):  # else it stays the live dict, as in torch
+                elif is_decoded or state.keys() != saved["state"][index].keys():
+                    # Any other stays the live dict, as in torch.
                     saved["state"][index] = state
 
     def _import_checkpoint(self, saved: dict[str, Any], held: dict[Any, Any]) -> dict[str, Any]:

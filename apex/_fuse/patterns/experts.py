@@ -81,8 +81,7 @@ def _kind_of(function: Any, x: Tensor) -> int | str:
     """The activation's number, or why it has none."""
     if not isinstance(function, nn.Module):
         return _FUNCTIONS.get(function, "its activation is not known")
-    skips, answers = _torch.may_skip_call(function), guards.answers_so_far()
-    if not (skips if answers is None else answers.setdefault(id(function), skips)):
+    if not guards.may_skip(guards.answers_so_far(), function):
         return "its activation has hooks"
     found = None if _torch.children_of(function) else leaves.identify(function, x, backend.autocast_dtype(x))
     return found.kind if isinstance(found, activation.Match) else "its activation is not known"

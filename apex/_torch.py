@@ -385,6 +385,12 @@ def _wraps(_: Any) -> bool:
     return bool(is_dispatched) and hollow.sum() == "function"
 
 
+def _takes_a_window(attention: Any) -> bool:
+    names = [argument.name for argument in attention._schema.arguments]
+    is_in_order = names[3:10] == "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask".split()  # noqa: SIM905
+    return is_in_order and {"scale", "window_size_left", "window_size_right"} <= set(names)
+
+
 def _finds_checkpoint(_: Any) -> bool:
     x, seen = torch.ones(1, requires_grad=True), []
     run = _find("torch.utils.checkpoint.checkpoint")
@@ -409,9 +415,17 @@ keeps_graph = _private(
 _saving_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks", _finds_checkpoint)
 #: A view that autograd takes for a tensor of its own.
 untracked_view = _private("torch.ops.aten._unsafe_view.default", lambda view: not is_view(view(torch.ones(2), [2])))
+_flash_attention = _private("torch.ops.aten._flash_attention_forward.default", _takes_a_window)
 _has_kernel = _private(
     "torch._C._dispatch_has_kernel_for_dispatch_key", lambda has: has("aten::layer_norm", "AutocastCUDA")
 )
+
+
+def window_attention(query: Tensor, key: Tensor, value: Tensor, before: int, after: int, scale: float | None) -> Tensor:
+    """Flash attention on [batch, heads, length, width], in which a query sees that many keys around its own."""
+    operands, length = (x.transpose(1, 2) for x in (query, key, value)), query.shape[2]
+    options = {"scale": scale, "window_size_left": before, "window_size_right": after}
+    return _flash_attention(*operands, None, None, length, length, 0.0, after == 0, False, **options)[0].transpose(1, 2)
 
 
 def current_checkpoint() -> Any:

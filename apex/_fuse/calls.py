@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from apex import _torch
 from apex._fuse import guards, leaves, peft, program, transformers
-from apex._fuse.patterns import elementwise, linear, rotary
+from apex._fuse.patterns import elementwise, linear, rotary, window
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import HANDLERS, Pending, Tape
 from apex._ops import backend
@@ -99,6 +99,12 @@ class Calls(Tape):
             return function(*args, **kwargs)
         if function.__name__ == "forward":  # under a decorator
             return self._follow(function, args, kwargs)
+        if kwargs and (hint := transformers.window_of(args, kwargs)):
+            self.window = window.Hint(*hint)
+            try:
+                return self._follow(function, args, kwargs)
+            finally:
+                self.window = None
         if len(args) > 2 and (type(args[0]) is Pending or type(args[0]) is Tensor) and args[0].ndim == 4:
             result = rotary.record(self, function, args, kwargs)
             if result is not NotImplemented:

@@ -106,6 +106,8 @@ class Tape:
 
     #: Set by code that adds in place, perhaps to a tensor that a node would keep for backward.
     copies = False
+    #: Set during a call that is given a sliding window: see patterns/window.py.
+    window: Any = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.kind = device, device.type

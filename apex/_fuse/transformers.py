@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from apex import _torch
@@ -77,6 +78,17 @@ def _adopt(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     keys, values = _torch.untracked_view(keys, keys.shape), _torch.untracked_view(values, values.shape)
     vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True)
     return keys, values
+
+
+def window_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int, Tensor] | None:
+    """The fields of a `window.Hint`, for a call of an attention function with a sliding window and a mask."""
+    width = kwargs.get("sliding_window")
+    if type(width) is not int or width < 1 or len(args) < 5:
+        return None
+    module, mask = args[0], args[4]
+    if type(mask) is not Tensor or mask.dtype != torch.bool:
+        return None
+    return width - 1, 0 if getattr(module, "is_causal", True) else width - 1, id(module), mask
 
 
 def is_model(module: nn.Module) -> bool:

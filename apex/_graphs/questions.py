@@ -18,9 +18,9 @@ from apex._graphs import trees
 _PURE_NAMES = """
     abs add all amax amin and any arange bitwise_and bitwise_not bitwise_or bool cat clamp clone contiguous
     count_nonzero cumsum detach diff eq expand expand_as flatten flip float floordiv full full_like ge getitem gt int
-    invert isfinite isinf isnan le logical_and logical_not logical_or long lt masked_fill max min mod mul ne neg ones
-    ones_like or pad radd repeat reshape rmul rsub squeeze stack sub sum tensor to transpose type unsqueeze view where
-    xor zeros zeros_like
+    invert isfinite isinf isnan le logical_and logical_not logical_or long lt masked_fill max min mod mul ne neg
+    new_ones new_zeros ones ones_like or pad radd repeat reshape rmul rsub squeeze stack sub sum tensor to transpose
+    type unsqueeze view where xor zeros zeros_like
 """
 _PURE = frozenset(_PURE_NAMES.split())
 

@@ -26,7 +26,7 @@ from apex._graphs.pool import Pool
 from apex._graphs.questions import Formula, Question
 from apex._graphs.refusal import Refusal
 from apex._graphs.watch import Findings, call_method
-from apex._ops import ignored_rows
+from apex._ops import capture
 
 # transformers takes a capture for a trace, and then builds a full mask instead of looking at the batch.
 _MASK_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
@@ -104,7 +104,7 @@ class Recorder(Observer):
                     undo.enter_context(members.replaced(module, "is_tracing", lambda tensor=None: False))
             for ddp in self.members.of_kind(DistributedDataParallel):  # so that a `no_sync` inside the step shows
                 undo.enter_context(members.replaced(ddp, "require_backward_grad_sync", True))
-            undo.enter_context(members.replaced(ignored_rows.capture, "guarantees", self._guarantees))
+            undo.enter_context(members.replaced(capture.current, "guarantees", self._guarantees))
             with self.pool.session():
                 self.pool.begin()
                 with self.observing():

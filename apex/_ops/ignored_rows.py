@@ -5,13 +5,11 @@ worth it. The number itself is never guessed: without it, all rows are kept.
 """
 
 import ctypes
-import threading
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from apex._ops import backend
+from apex._ops import backend, capture
 from apex._ops.head_chunks import ROW_MULTIPLE, round_up
 
 # Of the rows, what must be left out to pay for moving the rest, and for a wait as well.
@@ -20,14 +18,6 @@ _SHARE_FOR_MOVING, _SHARE_FOR_WAITING = 1 / 8, 1 / 4
 _LEAST_WORK = 1 << 34
 # For how many calls one batch that was worth a wait makes the head wait.
 _PATIENCE = 32
-
-
-class _Capture(threading.local):
-    #: While apex captures a graph: whether `test(*args)` holds, and will be checked before every replay.
-    guarantees: Callable[..., bool] | None = None
-
-
-capture = _Capture()
 
 
 class Count:
@@ -51,17 +41,13 @@ class Count:
         return self._value.value
 
 
-def _may_read(labels: Tensor) -> bool:
-    return labels.is_cpu or (labels.is_cuda and not torch.cuda.is_current_stream_capturing())
-
-
 # By device and shape of the head: the latest call's count, and for how many more calls it waits.
 _history: dict[tuple[torch.device, torch.Size], tuple[Count, int]] = {}
 
 
 def rows_to_keep(labels: Tensor, ignore_index: int, weight: Tensor) -> int | None:
     """A number of rows that holds all that count, or None where all had better be kept."""
-    if not _may_read(labels):
+    if not capture.may_read(labels):
         return None if torch.compiler.is_compiling() else _rows_in_a_graph(labels, ignore_index, weight)
     rows, is_on_gpu = labels.numel(), backend.is_on_gpu(labels)
     least_skipped = max(rows * _SHARE_FOR_MOVING, _LEAST_WORK / max(weight.numel(), 1) if is_on_gpu else 1)
@@ -78,10 +64,10 @@ def rows_to_keep(labels: Tensor, ignore_index: int, weight: Tensor) -> int | Non
 def _rows_in_a_graph(labels: Tensor, ignore_index: int, weight: Tensor) -> int | None:
     """Each number needs a graph of its own, so there is just one: a quarter, which holds a masked language model's."""
     previous, _ = _history.get((weight.device, weight.shape), (None, 0))
-    if capture.guarantees is None or previous is None or previous.last() > previous.rows // 4:
+    if capture.current.guarantees is None or previous is None or previous.last() > previous.rows // 4:
         return None
     kept = round_up(max(labels.numel() // 4, 1), ROW_MULTIPLE)
-    return kept if kept < labels.numel() and capture.guarantees(_count_is_at_most, labels, ignore_index, kept) else None
+    return kept if kept < labels.numel() and capture.is_sure(_count_is_at_most, labels, ignore_index, kept) else None
 
 
 def _count_is_at_most(labels: Tensor, ignore_index: int, rows: int) -> bool:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apex._graphs import pool
-from apex._ops import ignored_rows
+from apex._ops import capture
 
 
 def _view(tensor, storage):
@@ -114,7 +114,7 @@ class CpuPool(TorchDispatchMode):
         return result
 
 
-def _may_read(labels):
+def _may_read(tensor):
     return not CpuPool.is_open
 
 
@@ -124,5 +124,5 @@ def graphs_on(device):
         if torch.device(device).type == "cpu":
             stack.enter_context(mock.patch.object(pool, "Pool", CpuPool))
             stack.enter_context(mock.patch.object(torch.cuda, "is_current_stream_capturing", CpuPool.is_capturing))
-            stack.enter_context(mock.patch.object(ignored_rows, "_may_read", _may_read))
+            stack.enter_context(mock.patch.object(capture, "may_read", _may_read))
         yield

@@ -15,7 +15,7 @@ from apex import _torch
 from apex._fuse import guards, leaves, peft, program, transformers
 from apex._fuse.patterns import elementwise, linear, rotary, window
 from apex._fuse.rewrite import rewritten
-from apex._fuse.tape import HANDLERS, Pending, Tape
+from apex._fuse.tape import HANDLERS, Pending, Tape, pending_in
 from apex._ops import backend
 from apex._torch import tensor_of
 
@@ -32,7 +32,8 @@ _LINEAR, _DROPOUT = guards.stock_forward(nn.Linear), guards.stock_forward(nn.Dro
 class Calls(Tape):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._may_skip = functools.partial(guards.may_skip, guards.answers_so_far())
+        answers = guards.answers_so_far()
+        self._may_skip = _torch.may_skip_call if answers is None else functools.partial(guards.may_skip, answers)
 
     def run(self) -> None:
         program.run(self)
@@ -45,7 +46,7 @@ class Calls(Tape):
                 return function(*args, **kwargs)
             if isinstance(owner, nn.Module):
                 return self._follow(function.__func__, (owner, *args), kwargs)
-            if transformers.is_context_variable(owner) and Pending not in map(type, _torch.leaves((args, kwargs))):
+            if transformers.is_context_variable(owner) and not pending_in((args, kwargs)):
                 return function(*args, **kwargs)
             return transformers.call_method(function, self.settle(args), self.settle(kwargs) if kwargs else kwargs)
         if isinstance(function, nn.Module):

@@ -5,7 +5,7 @@ Its slots hold real tensors and constants, and its nodes say how to fill the res
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ class Pending:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached by `tensor + pending` and the like."""
-        tape = next(leaf.tape for leaf in _torch.leaves((args, kwargs)) if type(leaf) is Pending)
+        tape = pending_in((args, kwargs))[0].tape
         return tape.record_or_call(function, args, kwargs or {})
 
 
@@ -198,13 +198,13 @@ class Tape:
 
     def item(self, value: Any, container: Any) -> Any:
         """What to store in the container. A plain dict runs no code for it."""
-        if type(container) is dict and Pending not in map(type, _torch.leaves(value)):
+        if type(container) is dict and not pending_in((value,)):
             return value
         return self.settle(value)
 
     def share(self, value: Any) -> None:
         """Makes sure that a value is in another autograd node than its readers: see escapes.py."""
-        if self.nodes and any(type(leaf) is Pending and leaf.value is None for leaf in _torch.leaves(value)):
+        if self.nodes and any(each.value is None for each in pending_in((value,))):
             self.run()
 
     def record_or_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -225,6 +225,17 @@ def is_ordered(x: Any) -> bool:
 
 
 _HOLDERS = frozenset({Pending, tuple, list, dict})
+
+
+def pending_in(values: Iterable[Any]) -> list[Pending]:
+    """Among them, and in the containers that `_real` opens."""
+    found = []
+    for value in values:
+        if type(value) is Pending:
+            found.append(value)
+        elif type(value) in _HOLDERS:
+            found += pending_in(value.values() if type(value) is dict else value)
+    return found
 
 
 def _real(value: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from apex import _torch
-from apex._fuse import calls, guards, leaves, loss, transformers
+from apex._fuse import calls, guards, leaves, loss, stack, transformers
 from apex._ops import backend
 
 
@@ -45,7 +45,9 @@ def _kept_forwards(module: nn.Module) -> list[str]:
 def fused(original: Any) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if has_head(self):
-            return loss.forward(original, self, args, kwargs)
+            if torch.compiler.is_compiling():
+                return loss.forward(original, self, args, kwargs)
+            return stack.call_with_room(loss.forward, original, self, args, kwargs)
         # torch.compile can fuse a module's own code with its neighbours', but not a kernel of ours.
         if not torch.compiler.is_compiling():
             result = (

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from apex import _torch
 from apex._fuse import calls, guards, leaves, loss, stack, transformers
+from apex._fuse.patterns import patches
 from apex._ops import backend
 
 
@@ -82,6 +83,10 @@ def _run_leaf(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return NotImplemented
     # An activation needs no kernel of ours.
     if not backend.on_kernel(x) and (_torch.own_tensors(module) or not x.is_cpu or _torch.is_transforming()):  # type: ignore[union-attr]
+        return NotImplemented
+    if patches.is_embedding(module):
+        return patches.apply(module, x)  # type: ignore[arg-type]
+    if not leaves.is_candidate(module):
         return NotImplemented
     found = leaves.identify(module, x, backend.autocast_dtype(x))  # type: ignore[arg-type]
     return NotImplemented if isinstance(found, str) else found.apply(module, x)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from apex import _torch
 from apex._fuse import calls, guards, leaves, match, peft, program, transformers
-from apex._fuse.patterns import activation, elementwise, gated, linear, norm, rotary
+from apex._fuse.patterns import activation, elementwise, gated, linear, norm, patches, rotary
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import Pending, Tape
 from apex._graphs.model import class_without_graphs
@@ -132,6 +132,8 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _of_leaf(module: nn.Module) -> Verdict:
+    if patches.is_embedding(module):
+        return Verdict(patches.NAME)
     is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
     if is_lazy or not leaves.is_candidate(module) or transformers.is_conv1d(type(module).forward):
         return Verdict()

@@ -92,7 +92,7 @@ def record(tape: Tape, function: FunctionType, args: tuple[Any, ...], kwargs: di
             # Where the function would widen its inputs, autocast would narrow them again for attention.
             dtype = autocast if autocast and (type(q) is Pending or dtype == autocast) else found.dtype
             turning = (cast_slot(tape, q, dtype), cast_slot(tape, k, dtype) if count == 2 else 0)
-            tables = (tape.constant(cos.view(shape)), tape.constant(sin.view(shape)))
+            tables = (tape.constant(cos.view(*shape)), tape.constant(sin.view(*shape)))
             slots = tape.node(step(Rotary, found.spec), (*turning, *tables, 0, 0), count)
             new_q = tape.pending(slots[0], q.shape, dtype, found.spec.contiguous or is_ordered(q))
             if count == 1:

@@ -1,4 +1,7 @@
-"""Reshapes, transposes and splits, which a tape records so that they do not end it."""
+"""Reshapes, transposes and splits, which a tape records so that they do not end it.
+
+Sizes are passed one by one: torch takes several times as long to parse a sequence of them.
+"""
 
 import functools
 import math
@@ -22,13 +25,13 @@ class Reshape(Step):
 
     def portable(self, inputs: Sequence[Any], saved: Values | None) -> Values:
         x, shape = inputs
-        return (x.contiguous() if self.method == "contiguous" else getattr(x, self.method)(shape),)
+        return (x.contiguous() if self.method == "contiguous" else getattr(x, self.method)(*shape),)
 
     def forward(self, *inputs: Any) -> tuple[Values, Values]:
         return self.portable(inputs, None), (inputs[0].shape,)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
-        return (grads[0].reshape(saved[0]),)
+        return (grads[0].reshape(*saved[0]),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +40,13 @@ class Permute(Step):
     order: tuple[int, ...]
 
     def portable(self, inputs: Sequence[Any], saved: Values | None) -> Values:
-        return (inputs[0].permute(self.order),)
+        return (inputs[0].permute(*self.order),)
 
     def forward(self, x: Tensor) -> tuple[Values, Values]:
-        return (x.permute(self.order),), ()
+        return (x.permute(*self.order),), ()
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Any) -> Values:
-        return (grads[0].permute(inverse(self.order)),)
+        return (grads[0].permute(*inverse(self.order)),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from tests.op_contract import error_of
 
 EMBEDDINGS = {
     "squares": (lambda: nn.Conv2d(3, 16, 4, 4), (2, 3, 8, 12)),
-    "a margin is left over": (lambda: nn.Conv2d(1, 5, (2, 3), (2, 3), "valid", bias=False), (3, 1, 7, 11)),
-    "video": (lambda: nn.Conv3d(3, 8, (2, 3, 3), (2, 3, 3)), (5, 3, 2, 3, 6)),
+    "a margin is left over": (lambda: nn.Conv2d(1, 5, (2, 5), (2, 5), "valid", bias=False), (3, 1, 7, 11)),
+    "video": (lambda: nn.Conv3d(3, 8, (2, 4, 4), (2, 4, 4)), (5, 3, 2, 4, 8)),
 }
 
 
@@ -45,7 +45,7 @@ def test_it_computes_what_the_convolution_did(device, kind, autocast, channels_l
     "change", [{"stride": (2, 2)}, {"padding": (1, 1)}, {"dilation": (2, 2)}, {"padding": "same", "stride": (1, 1)}]
 )
 def test_any_other_convolution_is_torchs(device, change):
-    plain, x = nn.Conv2d(3, 8, 3, 3).to(device).bfloat16(), torch.randn(2, 3, 9, 9).to(device).bfloat16()
+    plain, x = nn.Conv2d(3, 8, 4, 4).to(device).bfloat16(), torch.randn(2, 3, 9, 9).to(device).bfloat16()
     fused = apex.fuse(copy.deepcopy(plain))
     for module in (plain, fused):
         vars(module).update(change)
@@ -54,11 +54,11 @@ def test_any_other_convolution_is_torchs(device, change):
 
 
 def test_odd_inputs_get_torchs_answer(device):
-    fused = apex.fuse(nn.Conv2d(3, 8, 3, 3).to(device))
+    fused = apex.fuse(nn.Conv2d(3, 8, 4, 4).to(device))
     assert "aten::convolution" in operators_of(fused, torch.randn(2, 3, 9, 9, device=device))
     x = torch.randn(2, 3, 9, 9, device=device).bfloat16()
-    assert fused.bfloat16()(x[0]).shape == (8, 3, 3)
-    assert fused(x[:0]).shape == (0, 8, 3, 3)
+    assert fused.bfloat16()(x[0]).shape == (8, 2, 2)
+    assert fused(x[:0]).shape == (0, 8, 2, 2)
     for bad, words in ((x[:, :2], "channels"), (x[..., :2], "Kernel size"), (x.half(), "type")):
         with pytest.raises(RuntimeError, match=words):
             fused(bad)

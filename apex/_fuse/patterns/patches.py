@@ -12,6 +12,7 @@ from apex._ops import backend
 
 NAME = "patch embedding"
 _MOST_CHANNELS = 4
+_LEAST_SIDE = 4  # cuDNN was quicker for patches of 2 by 2
 _STOCK = {kind: guards.stock_forward(kind) for kind in (nn.Conv2d, nn.Conv3d)}
 
 
@@ -23,7 +24,7 @@ def is_embedding(module: Any) -> bool:
         and module.in_channels <= _MOST_CHANNELS
         and module.groups == 1
         and module.stride == module.kernel_size
-        and max(module.stride) > 1
+        and max(module.stride) >= _LEAST_SIDE
         and set(module.dilation) == {1}
         and (module.padding == "valid" or not any(module.padding))
     )

@@ -47,10 +47,10 @@ def _attention(
     operands = tape.settle((query, key, value))
     if not all(map(tape.serves, operands)) or not _pays(hint, *operands):
         return NotImplemented
-    operands = backend.cast_like_linear(*operands)
-    if not _has_flash_kernel(*operands) or not _is_confirmed(hint):
+    query, key, value = backend.cast_like_linear(*operands)
+    if not _has_flash_kernel(query, key, value) or not _is_confirmed(hint):
         return NotImplemented
-    return _torch.window_attention(*operands, hint.before, hint.after, scale)
+    return _torch.window_attention(query, key, value, hint.before, hint.after, scale)
 
 
 def _pays(hint: Hint, query: Tensor, key: Tensor, value: Tensor) -> bool:

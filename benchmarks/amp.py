@@ -145,12 +145,11 @@ def check_targets(name: str, times: list[float]) -> None:
         measure.check_target(f"{name}: {way} no slower than torch", time <= times[0])
 
 
-def speed_row(case: Case, calls: int, has_target: bool = True) -> list[str]:
+def speed_row(case: Case, calls: int) -> list[str]:
     """The ways take turns, so that any drift of the clocks falls on all."""
     rounds = [[time_and_peak(case, way, calls) for way in WAYS] for _ in range(ROUNDS)]
     times = [statistics.median(time for time, _ in results) for results in zip(*rounds, strict=True)]
-    if has_target:
-        check_targets(f"{case.name}, wall", times)
+    check_targets(f"{case.name}, wall", times)
     return [f"{case.name}, wall", *cells_of(times), " / ".join(f"{peak / 2**30:.2f}" for _, peak in rounds[-1])]
 
 
@@ -181,7 +180,6 @@ def main() -> None:
         large = [image_case(128, 224), text_case("GPT-2 small", 8, 50257, 1024, 768, 12)]
         small = text_case("One narrow block", 4, 256, 64, 64, 1)
     speeds = [*(speed_row(case, calls=8) for case in large), *map(device_row, large)]
-    speeds.append(speed_row(small, calls=30, has_target=False))
     memory = [memory_row(small, way, 1000) for way in WAYS[1:]]
     measure.publish(
         output,

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from apex import _native
+from apex._ops import small
 from tests import stand_ins as _stand_ins
 from tests.processes import Pool
 
@@ -10,6 +13,9 @@ settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Tests are small, and are meant for our kernels, in other processes too. See the fixture `small_calls`.
+os.environ["APEX_ALWAYS_KERNELS"], small.always_kernels = "1", True
 
 
 def pytest_addoption(parser):
@@ -49,6 +55,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_calls(monkeypatch):
+    """Small calls take torch's operators, as they do for users."""
+    monkeypatch.setattr(small, "always_kernels", False)
 
 
 @pytest.fixture

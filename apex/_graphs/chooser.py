@@ -21,6 +21,7 @@ from apex._graphs.observer import Function
 from apex._graphs.recorder import Recorder, Recording
 from apex._graphs.refusal import Refusal
 from apex._graphs.watch import Findings, Watch, obstacle
+from apex._ops import small
 
 #: The most recordings that one function or model keeps.
 LIMIT = 32
@@ -58,7 +59,8 @@ def may_capture() -> bool:
 def without_inner_graphs() -> Iterator[None]:
     before, _running.is_inside = getattr(_running, "is_inside", False), True
     try:
-        yield
+        with small.as_if_captured():
+            yield
     finally:
         _running.is_inside = before
 

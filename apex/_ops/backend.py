@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apex import _native, _torch
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SUBCLASS = "a tensor is of a subclass"
 _DTYPE = "a tensor is not float32, float16 or bfloat16"
 _TRANSFORM = "tracing, export, torch.func and forward-mode AD need torch's own operators"
@@ -30,7 +30,7 @@ def why_not_function(*tensors: Tensor | None) -> str | None:
     TorchScript cannot compile this function, so a module asks ``torch.jit.is_scripting()`` first.
     """
     for tensor in tensors:
-        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return _SUBCLASS
     return _TRANSFORM if _torch.is_transforming() else None
 
@@ -39,14 +39,14 @@ def why_not_kernels(first: Tensor, *others: Tensor | None) -> str | None:
     """Why our kernels do not serve these tensors, of which the first sets the device and must be floating."""
     if not is_on_gpu(first):
         return "the input is not on a CUDA device"
-    if type(first) not in _PLAIN_TYPES:
+    if type(first) not in PLAIN_TYPES:
         return _SUBCLASS
     dtypes, device = _native.KERNEL_DTYPES, first.device
     if first.dtype not in dtypes:
         return _DTYPE
     for tensor in others:
         if tensor is not None:
-            if type(tensor) not in _PLAIN_TYPES:
+            if type(tensor) not in PLAIN_TYPES:
                 return _SUBCLASS
             if tensor.device != device:
                 return "the tensors are on different devices"
@@ -71,7 +71,7 @@ def backward_on_kernel(grad: Tensor) -> bool:
         return True
     return not (
         torch.is_grad_enabled()
-        or type(grad) not in _PLAIN_TYPES
+        or type(grad) not in PLAIN_TYPES
         or _torch.is_in_torch_func()
         or _torch.is_batched_gradient(grad)
     )

@@ -7,17 +7,54 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from apex import _torch
-from apex._ops import backend, dense_passes, op
+from apex._ops import backend, dense_passes, op, small
 from apex._ops.activation import KEEPS_OUTPUT, NONE, RELU
 from apex._ops.activation import portable as portable_activation
 from apex._ops.backend import without_autocast
 
+#: Results that take a multiprocessor as long, in torch's layers, as a layer of ours takes the host.
+_RESULTS_PER_MULTIPROCESSOR = 1 << 19
+
 
 class Spec(NamedTuple):
     activations: tuple[int, ...]  # one for each layer
+
+
+def run(spec: Spec, x: Tensor, *parameters: Any) -> Tensor:
+    """`DENSE`, or for a small call torch's layers with nothing around them."""
+    if is_dynamo_compiling() or type(x) not in backend.PLAIN_TYPES or not backend.is_on_gpu(x) or _torch.is_tracing():
+        return DENSE(spec, x, *parameters)
+    # What torch's layers would broadcast or promote is left for `_check` to refuse. They refuse all else themselves.
+    at = columns = 0
+    while at < len(parameters):
+        weight, bias = parameters[at], parameters[at + 1]
+        shape = weight.shape
+        if len(shape) != 2 or (bias is not None and (bias.shape != (shape[0],) or bias.dtype != weight.dtype)):
+            return DENSE(spec, x, *parameters)
+        at, columns = at + 2, columns + shape[0]
+    size, features = x.numel(), parameters[0].shape[1]
+    if (
+        size
+        and features
+        and small.takes_torch(x, size * columns / (features * (at // 2) * _RESULTS_PER_MULTIPROCESSOR))
+    ):
+        try:
+            y, at = x, 0
+            for activation in spec.activations:
+                y = functional.linear(y, parameters[at], parameters[at + 1])
+                if activation != NONE:
+                    y = portable_activation(y, activation)
+                at += 2
+        except RuntimeError:
+            x, *cast = backend.cast_like_linear(x, *parameters)
+            _check(x, cast)
+            raise
+        return y
+    return DENSE(spec, x, *parameters)
 
 
 def _why_not(spec: Spec, x: Tensor, *parameters: Any) -> str | None:

@@ -1,17 +1,22 @@
 """LayerNorm (centered) and RMSNorm: the checks, the dtype rules, autograd and the form in ordinary operators."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from apex import _torch
-from apex._ops import backend, norm_rows, op
+from apex._ops import backend, norm_rows, op, small
 from apex._ops.norm_rows import Shape, Spec
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+#: Elements that take a multiprocessor as long, in torch's norm, as a call of ours takes the host.
+_ELEMENTS_PER_MULTIPROCESSOR = 1 << 18
 
 
 def checked_shape(
@@ -100,6 +105,39 @@ def _from_output(spec: Spec, x: Tensor) -> Spec:
     return Spec(*spec[:6], None, True, place_of_x)
 
 
+def _takes_torch(x: Tensor, x_dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None, shape: Shape) -> bool:
+    """For tensors that the kernels serve: whether `_on_torch` does the same job sooner."""
+    if is_dynamo_compiling():
+        return False
+    size, width = x.numel(), math.prod(shape)
+    if not size:
+        return False
+    # torch gives a block of threads to each row, however short, and packs its loads in fours.
+    elements = size // width * max(width, 512) * (4 if width % 4 else 1)
+    if (weight is not None and weight.dtype != x_dtype) or (bias is not None and bias.dtype != x_dtype):
+        elements *= 4  # it takes them only through copies in fp32
+    return small.takes_torch(x, elements / _ELEMENTS_PER_MULTIPROCESSOR)
+
+
+def _on_torch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float, centered: bool, dtype: torch.dtype
+) -> Tensor:
+    """torch's own kernel, which also computes in fp32, with our rules for dtypes."""
+    x, kind = x.contiguous(), x.dtype
+    if dtype != kind or (weight is not None and weight.dtype != kind) or (bias is not None and bias.dtype != kind):
+        x, kind = x.float(), torch.float32
+        weight, bias = None if weight is None else weight.float(), None if bias is None else bias.float()
+    is_widened = kind != torch.float32 and torch.is_autocast_enabled(backend.GPU)
+    if is_widened:  # a ``torch.autocast`` block would cost as much as the norm
+        torch.set_autocast_enabled(backend.GPU, False)
+    try:
+        y = torch.layer_norm(x, shape, weight, bias, eps) if centered else torch.rms_norm(x, shape, weight, eps)
+    finally:
+        if is_widened:
+            torch.set_autocast_enabled(backend.GPU, True)
+    return y if dtype == kind else y.to(dtype)
+
+
 def normalize(
     x: Tensor,
     weight: Tensor | None,
@@ -113,6 +151,8 @@ def normalize(
     """The differentiable norm behind every module and function, for a `shape` that has been checked."""
     dtype = _under_autocast(result_dtype(x.dtype, weight, mixed), x)
     kernel = backend.why_not_kernels(x, weight, bias) is None
+    if kernel and not memory_efficient and _takes_torch(x, x.dtype, weight, bias, shape):
+        return _on_torch(x, weight, bias, shape, eps, centered, dtype)
     if not kernel and backend.why_not_function(x, weight, bias):
         return portable(x, weight, bias, list(shape), eps, centered).to(dtype)
     spec = Spec(shape, eps, centered, x.dtype, dtype, kernel)
@@ -243,6 +283,9 @@ def add_and_normalize(
     sum_dtype = x.dtype if x.dtype == residual.dtype else torch.promote_types(x.dtype, residual.dtype)
     dtype = _under_autocast(result_dtype(sum_dtype, weight, False), x)
     kernel = backend.why_not_kernels(x, residual, weight, bias) is None and residual.is_floating_point()
+    if kernel and _takes_torch(x, sum_dtype, weight, bias, shape):
+        total = (x + residual).contiguous()
+        return _on_torch(total, weight, bias, shape, eps, centered, dtype), total
     if not kernel and backend.why_not_function(x, residual, weight, bias):
         return _portable_with_sum(Spec(shape, eps, centered, sum_dtype, dtype, False), x, residual, weight, bias)
     # The kernel holds the term that has the sum's dtype.

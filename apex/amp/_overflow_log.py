@@ -9,32 +9,32 @@ from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
 
-# Per update: the end of the copies, the scaler's number, whether it overflowed, and its new scale.
-_in_flight: deque[tuple[torch.cuda.Event, int, Tensor, Tensor]] = deque()
+# Per update: the end of the copy, the scaler's number, and its reduced scale, or zero without an overflow.
+_in_flight: deque[tuple[torch.cuda.Event, int, Tensor]] = deque()
 
 
-def record(loss_id: int, overflow: Tensor, scale: Tensor) -> None:
+def record(loss_id: int, reduced: Tensor) -> None:
     if _amp_state.verbosity <= 0:
         return
-    if not overflow.is_cuda:
-        _report(loss_id, overflow, scale)
+    if not reduced.is_cuda:
+        _report(loss_id, reduced)
     elif not torch.cuda.is_current_stream_capturing():
         flush()
-        overflow_copy, scale_copy = overflow.to("cpu", non_blocking=True), scale.to("cpu", non_blocking=True)
-        _in_flight.append((torch.cuda.current_stream(scale.device).record_event(), loss_id, overflow_copy, scale_copy))
+        copy = reduced.to("cpu", non_blocking=True)
+        _in_flight.append((torch.cuda.current_stream(reduced.device).record_event(), loss_id, copy))
 
 
 def flush(wait: bool = False) -> None:
     while _in_flight and (wait or _in_flight[0][0].query()):
-        event, *update = _in_flight.popleft()
+        event, loss_id, reduced = _in_flight.popleft()
         if wait:
             event.synchronize()
-        _report(*update)  # type: ignore[arg-type]
+        _report(loss_id, reduced)
 
 
-def _report(loss_id: int, overflow: Tensor, scale: Tensor) -> None:
-    if overflow:  # scripts search their logs for these very words
-        print(f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scale.item()}")
+def _report(loss_id: int, reduced: Tensor) -> None:
+    if scale := reduced.item():  # scripts search their logs for these very words
+        print(f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {scale}")
 
 
 atexit.register(flush, wait=True)

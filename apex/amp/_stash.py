@@ -40,7 +40,7 @@ class Stash(MasterWeights):
         self._earlier: list[_deferral.Row] = []
         self._deferral: _deferral.Deferral | None = None
         self._hooked: set[Tensor] = set()
-        #: True on the device if the next step must be skipped.
+        #: Not zero on the device if the next step must be skipped.
         self._skip: Tensor | None = None
         #: Whether the gradients include a pass that DistributedDataParallel has yet to average.
         self._is_held_back = False
@@ -163,7 +163,7 @@ class Stash(MasterWeights):
             self._defer(rows, scale, flag)
         else:
             summands = [(owner, new, old) for (owner, _, new), old in zip(rows, earlier, strict=True)]
-            _gradients.assign(summands, 1 / scale, flag)
+            _gradients.assign(summands, scale.reciprocal() if isinstance(scale, Tensor) else 1 / scale, flag)
 
     def _defer(self, rows: list[_deferral.Row], scale: Scalar, flag: Tensor | None) -> None:
         if flag is not None:
@@ -224,7 +224,7 @@ def _update_scales(stashes: Sequence[Stash], scalings: Iterable[Scaling], flag: 
     for scaler, loss_id, *_ in scalings:
         if flag is not None and flag is not scaler._overflow_buf:
             scaler._overflow_buf.copy_(flag)
-        if (overflow := scaler._advance()) is not None:
-            _overflow_log.record(loss_id, overflow, scaler._scale)
+        if (skip := scaler._advance()) is not None:
+            _overflow_log.record(loss_id, skip)
             for stash in stashes:
-                stash._skip = overflow if stash._skip is None else stash._skip.to(overflow.device) | overflow
+                stash._skip = skip if stash._skip is None else stash._skip.to(skip.device).maximum(skip)

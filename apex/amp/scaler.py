@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.loss_scale import Schedule, update
 from apex._ops.multi_tensor.table import Scalar
 from apex.amp import _gradients, _overflow_log
 from apex.amp._properties import positive
@@ -158,19 +159,14 @@ class LossScaler:
         return self._scale.clone() if self.dynamic else self._loss_scale
 
     def _advance(self) -> Tensor | None:
-        """Applies the schedule, in place for CUDA graphs. Returns whether to skip, or None for a static scale."""
+        """Applies the schedule. Returns the reduced scale if the step is to be skipped, else zero; None if static."""
         if not self.dynamic:
             return None
-        scale, clean = self._scale, self._clean_updates
-        overflow = self._overflow_buf.to(scale.device).reshape(()) != 0
-        grows = clean.add_(1).masked_fill_(overflow, 0) >= self._scale_seq_len
-        clean.masked_fill_(grows, 0)
-        larger = (scale * self._scale_factor).clamp_(max=self._max_loss_scale)
-        smaller = (scale / self._scale_factor).clamp_(min=self._min_loss_scale or _LEAST_SCALE)
-        torch.where(overflow, smaller, torch.where(grows, larger, scale), out=scale)
+        least, greatest = max(self._min_loss_scale or 0, _LEAST_SCALE), min(self._max_loss_scale, _GREATEST_SCALE)
+        schedule = Schedule(self._scale_factor, least, greatest, self._scale_seq_len)
         self._known_scale = None
         self._revision += 1
-        return overflow
+        return update(schedule, self._overflow_buf, self._scale, self._clean_updates)
 
 
 def _present(*columns: Grads) -> list[Any]:

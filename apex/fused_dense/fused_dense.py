@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from apex._ops.activation import GELU_TANH, NONE
-from apex._ops.dense import DENSE, Spec
+from apex._ops.dense import DENSE, Spec, run
+from apex._torch import tensor_of
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -102,7 +103,7 @@ class FusedDense(nn.Module):
         _reset_like_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return DENSE(_ONE_LAYER, input, self.weight, self.bias)
+        return run(_ONE_LAYER, input, tensor_of(self, "weight"), tensor_of(self, "bias"))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
@@ -129,7 +130,7 @@ class FusedDenseGeluDense(nn.Module):
         _reset_like_linear(self.weight2, self.bias2)
 
     def forward(self, input: Tensor) -> Tensor:
-        return DENSE(_GELU_BETWEEN, input, self.weight1, self.bias1, self.weight2, self.bias2)
+        return run(_GELU_BETWEEN, input, self.weight1, self.bias1, self.weight2, self.bias2)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.intermediate_features}, {self.out_features}, bias={self.bias1 is not None}"

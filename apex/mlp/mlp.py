@@ -56,7 +56,7 @@ class MlpFunction(torch.autograd.Function):
 
 def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     """`MlpFunction.apply`, in the autocast dtype where there is one."""
-    return DENSE(*_arguments(bias, activation, *args))
+    return dense.run(*_arguments(bias, activation, *args))
 
 
 class MLP(nn.Module):

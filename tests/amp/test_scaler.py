@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex.amp.scaler import LossScaler
+from tests.op_contract import NativeCalls
 
 
+@pytest.mark.kernels
 @given(overflows=st.lists(st.booleans(), max_size=30), window=st.integers(1, 3), factor=st.sampled_from([2, 4]))
 def test_the_schedule(device, overflows, window, factor):
     scaler = LossScaler("dynamic", 2**20, factor, window, min_loss_scale=2, max_loss_scale=64)
@@ -21,6 +23,7 @@ def test_the_schedule(device, overflows, window, factor):
         assert (scaler.update_scale(), scaler.loss_scale(), scaler._unskipped) == (overflow, scale, clean)
 
 
+@pytest.mark.kernels
 def test_fields_can_be_assigned(device):
     scaler = LossScaler("dynamic")
     scaler._loss_scale, scaler._overflow_buf = 2.0**40, torch.ones(1, dtype=torch.int32, device=device)
@@ -28,6 +31,16 @@ def test_fields_can_be_assigned(device):
     scaler.clear_overflow_state()
     scaler._unskipped, scaler._max_loss_scale = 1999, 2.0**50
     assert (scaler.update_scale(), scaler._loss_scale, scaler._unskipped) == (False, 2.0**40, 0)
+
+
+@pytest.mark.parametrize(("overflow", "start", "end"), [(1, 2.0**-126, 2.0**-126), (0, 2.0**127, torch.finfo().max)])
+def test_one_launch_keeps_the_scale_finite_and_above_zero(kernel_device, overflow, start, end):
+    scaler = LossScaler("dynamic", start, scale_window=1, max_loss_scale=float("inf"))
+    scaler._move_to(kernel_device)
+    scaler._has_overflow = overflow
+    with NativeCalls() as native:
+        assert (scaler.update_scale(), scaler.loss_scale()) == (overflow, end)
+    assert len(native.calls) == 1
 
 
 def test_a_static_scale_stays():

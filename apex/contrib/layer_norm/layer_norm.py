@@ -42,7 +42,10 @@ class FastLayerNormFN(torch.autograd.Function):
 def _fast_layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, memory_efficient: bool = False
 ) -> Tensor:
-    return norm.normalize(x, weight, bias, _row_shape(x, weight, bias), epsilon, True, memory_efficient, mixed=True)
+    shape = _row_shape(x, weight, bias)
+    if len(shape) > 1 or weight.dim() != 1:
+        weight, bias = weight.reshape(shape), None if bias is None else bias.reshape(shape)
+    return norm.normalize(x, weight, bias, shape, epsilon, True, memory_efficient, mixed=True)
 
 
 class FastLayerNorm(nn.Module):

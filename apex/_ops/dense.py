@@ -11,10 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from apex import _torch
-from apex._ops import backend, dense_passes, op, small
+from apex._ops import backend, dense_passes, op
 from apex._ops.activation import KEEPS_OUTPUT, NONE, RELU
 from apex._ops.activation import portable as portable_activation
-from apex._ops.backend import without_autocast
+from apex._ops.backend import PLAIN_TYPES, without_autocast
+from apex._ops.small import takes_torch
+from apex._torch import is_tracing
 
 #: Results that take a multiprocessor as long, in torch's layers, as a layer of ours takes the host.
 _RESULTS_PER_MULTIPROCESSOR = 1 << 19
@@ -25,36 +27,30 @@ class Spec(NamedTuple):
 
 
 def run(spec: Spec, x: Tensor, *parameters: Any) -> Tensor:
-    """`DENSE`, or for a small call torch's layers with nothing around them."""
-    if is_dynamo_compiling() or type(x) not in backend.PLAIN_TYPES or not backend.is_on_gpu(x) or _torch.is_tracing():
+    """`DENSE`, or for a small call torch's layers. It is terse because a microsecond is 3% of a small layer."""
+    if is_dynamo_compiling() or type(x) not in PLAIN_TYPES or not backend.is_on_gpu(x) or is_tracing():
         return DENSE(spec, x, *parameters)
-    # What torch's layers would broadcast or promote is left for `_check` to refuse. They refuse all else themselves.
-    at = columns = 0
-    while at < len(parameters):
+    at = features = columns = 0
+    for _ in spec[0]:
         weight, bias = parameters[at], parameters[at + 1]
         shape = weight.shape
-        if len(shape) != 2 or (bias is not None and (bias.shape != (shape[0],) or bias.dtype != weight.dtype)):
+        # torch would broadcast or promote these. It refuses all else that `_check` does.
+        if len(shape) != 2 or (bias is not None and (bias.shape != (shape[0],) or bias.dtype is not weight.dtype)):
             return DENSE(spec, x, *parameters)
-        at, columns = at + 2, columns + shape[0]
-    size, features = x.numel(), parameters[0].shape[1]
-    if (
-        size
-        and features
-        and small.takes_torch(x, size * columns / (features * (at // 2) * _RESULTS_PER_MULTIPROCESSOR))
-    ):
-        try:
-            y, at = x, 0
-            for activation in spec.activations:
-                y = functional.linear(y, parameters[at], parameters[at + 1])
-                if activation != NONE:
-                    y = portable_activation(y, activation)
-                at += 2
-        except RuntimeError:
-            x, *cast = backend.cast_like_linear(x, *parameters)
-            _check(x, cast)
-            raise
-        return y
-    return DENSE(spec, x, *parameters)
+        at, features, columns = at + 2, features or shape[1], columns + shape[0]
+    load = features and x.numel() / features * columns * 2 / at / _RESULTS_PER_MULTIPROCESSOR
+    if not load or not takes_torch(x, load):
+        return DENSE(spec, x, *parameters)
+    y, at = x, 0
+    try:
+        for activation in spec[0]:
+            y = functional.linear(y, parameters[at], parameters[at + 1])
+            y, at = portable_activation(y, activation) if activation else y, at + 2
+    except RuntimeError:
+        x, *cast = backend.cast_like_linear(x, *parameters)
+        _check(x, cast)
+        raise
+    return y
 
 
 def _why_not(spec: Spec, x: Tensor, *parameters: Any) -> str | None:
@@ -120,7 +116,7 @@ def _layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None, activation: i
 
 
 def _check(x: Tensor, parameters: Sequence[Any]) -> None:
-    if _torch.is_tracing():
+    if is_tracing():
         return
     features = x.shape[-1:]
     for index in range(len(parameters) // 2):

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from apex import _torch
+from apex._native import KERNEL_DTYPES
 from apex._ops import backend, norm_rows, op, small
+from apex._ops.backend import PLAIN_TYPES
 from apex._ops.norm_rows import Shape, Spec
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -105,54 +107,73 @@ def _from_output(spec: Spec, x: Tensor) -> Spec:
     return Spec(*spec[:6], None, True, place_of_x)
 
 
-def _takes_torch(x: Tensor, x_dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None, shape: Shape) -> bool:
-    """For tensors that the kernels serve: whether `_on_torch` does the same job sooner."""
-    if is_dynamo_compiling():
-        return False
+def _if_small(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: int | Sequence[int],
+    eps: float,
+    centered: bool,
+    mixed: bool,
+) -> Any:
+    """A small call's result from torch's kernel, which also computes in fp32. None for any other call.
+
+    It comes before every check and makes few calls, since torch's whole layer takes the time of a few dozen.
+    """
+    if is_dynamo_compiling() or type(x) not in PLAIN_TYPES or not backend.is_on_gpu(x) or _torch.is_transforming():
+        return None
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    kind = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     size, width = x.numel(), math.prod(shape)
-    if not size:
-        return False
-    # torch gives a block of threads to each row, however short, and packs its loads in fours.
-    elements = size // width * max(width, 512) * (4 if width % 4 else 1)
-    if (weight is not None and weight.dtype != x_dtype) or (bias is not None and bias.dtype != x_dtype):
-        elements *= 4  # it takes them only through copies in fp32
-    return small.takes_torch(x, elements / _ELEMENTS_PER_MULTIPROCESSOR)
+    if not size or not width or kind not in KERNEL_DTYPES:
+        return None
+    is_uniform = (weight is None or weight.dtype is kind) and (bias is None or bias.dtype is kind)
+    # torch gives a block of threads to each row, however short; packs its loads in fours; and takes one dtype.
+    size = (size if width > 512 else size // width * 512) * (4 if width % 4 else 1) * (1 if is_uniform else 4)
+    if not small.takes_torch(x, size / _ELEMENTS_PER_MULTIPROCESSOR):
+        return None
 
-
-def _on_torch(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float, centered: bool, dtype: torch.dtype
-) -> Tensor:
-    """torch's own kernel, which also computes in fp32, with our rules for dtypes."""
-    x, kind = x.contiguous(), x.dtype
-    if dtype != kind or (weight is not None and weight.dtype != kind) or (bias is not None and bias.dtype != kind):
-        x, kind = x.float(), torch.float32
+    rows = total = (x if residual is None else x + residual).contiguous()
+    dtype = kind if is_uniform else result_dtype(kind, weight, mixed)
+    is_autocast = torch.is_autocast_enabled(backend.GPU)
+    if is_autocast and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(backend.GPU)
+    if not is_uniform or (dtype is not kind and kind is not torch.float32):
+        rows, kind = rows.float(), torch.float32
         weight, bias = None if weight is None else weight.float(), None if bias is None else bias.float()
-    is_widened = kind != torch.float32 and torch.is_autocast_enabled(backend.GPU)
-    if is_widened:  # a ``torch.autocast`` block would cost as much as the norm
+    would_widen = is_autocast and kind is not torch.float32
+    if would_widen:  # a ``torch.autocast`` block would cost as much as the norm
         torch.set_autocast_enabled(backend.GPU, False)
     try:
-        y = torch.layer_norm(x, shape, weight, bias, eps) if centered else torch.rms_norm(x, shape, weight, eps)
+        y = torch.layer_norm(rows, shape, weight, bias, eps) if centered else torch.rms_norm(rows, shape, weight, eps)
+    except (RuntimeError, ValueError):
+        checked_shape(x, shape, weight, bias)
+        raise
     finally:
-        if is_widened:
+        if would_widen:
             torch.set_autocast_enabled(backend.GPU, True)
-    return y if dtype == kind else y.to(dtype)
+    y = y if dtype is kind else y.to(dtype)
+    return y if residual is None else (y, total)
 
 
 def normalize(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    shape: Shape,
+    normalized_shape: int | Sequence[int],
     eps: float,
     centered: bool,
     memory_efficient: bool,
     mixed: bool,
 ) -> Tensor:
-    """The differentiable norm behind every module and function, for a `shape` that has been checked."""
+    """The differentiable norm behind every module and function."""
+    y = None if memory_efficient else _if_small(x, None, weight, bias, normalized_shape, eps, centered, mixed)
+    if y is not None:
+        return y
+    shape = checked_shape(x, normalized_shape, weight, bias)
     dtype = _under_autocast(result_dtype(x.dtype, weight, mixed), x)
     kernel = backend.why_not_kernels(x, weight, bias) is None
-    if kernel and not memory_efficient and _takes_torch(x, x.dtype, weight, bias, shape):
-        return _on_torch(x, weight, bias, shape, eps, centered, dtype)
     if not kernel and backend.why_not_function(x, weight, bias):
         return portable(x, weight, bias, list(shape), eps, centered).to(dtype)
     spec = Spec(shape, eps, centered, x.dtype, dtype, kernel)
@@ -275,17 +296,16 @@ def add_and_normalize(
     centered: bool,
 ) -> tuple[Tensor, Tensor]:
     """The norm of x + residual, and that sum."""
-    shape = checked_shape(x, normalized_shape, weight, bias)
     if not _torch.is_tracing() and residual.shape != x.shape:
         raise RuntimeError(
             f"apex: the residual's shape {tuple(residual.shape)} must equal the input's {tuple(x.shape)}"
         )
+    if results := _if_small(x, residual, weight, bias, normalized_shape, eps, centered, False):
+        return results
+    shape = checked_shape(x, normalized_shape, weight, bias)
     sum_dtype = x.dtype if x.dtype == residual.dtype else torch.promote_types(x.dtype, residual.dtype)
     dtype = _under_autocast(result_dtype(sum_dtype, weight, False), x)
     kernel = backend.why_not_kernels(x, residual, weight, bias) is None and residual.is_floating_point()
-    if kernel and _takes_torch(x, sum_dtype, weight, bias, shape):
-        total = (x + residual).contiguous()
-        return _on_torch(total, weight, bias, shape, eps, centered, dtype), total
     if not kernel and backend.why_not_function(x, residual, weight, bias):
         return _portable_with_sum(Spec(shape, eps, centered, sum_dtype, dtype, False), x, residual, weight, bias)
     # The kernel holds the term that has the sum's dtype.

@@ -130,7 +130,8 @@ class FusedDenseGeluDense(nn.Module):
         _reset_like_linear(self.weight2, self.bias2)
 
     def forward(self, input: Tensor) -> Tensor:
-        return run(_GELU_BETWEEN, input, self.weight1, self.bias1, self.weight2, self.bias2)
+        first = tensor_of(self, "weight1"), tensor_of(self, "bias1")
+        return run(_GELU_BETWEEN, input, *first, tensor_of(self, "weight2"), tensor_of(self, "bias2"))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.intermediate_features}, {self.out_features}, bias={self.bias1 is not None}"

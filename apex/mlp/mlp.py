@@ -11,20 +11,25 @@ from torch import Tensor, nn
 from apex._ops import dense
 from apex._ops.activation import NONE, RELU, SIGMOID
 from apex._ops.dense import DENSE
+from apex._torch import tensor_of
 
 _ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
 
 
-def _arguments(bias: int, activation: int, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
-    """The spec and the tensors, as `DENSE` takes them."""
+def _spec(activation: int, count: int) -> dense.Spec:
     if activation not in (NONE, RELU, SIGMOID):
         raise RuntimeError(f"the MLP's activation is {activation!r}; use 0 (none), 1 (relu) or 2 (sigmoid)")
+    return dense.Spec((activation,) * count)
+
+
+def _arguments(bias: int, activation: int, input: Tensor, *parameters: Tensor) -> tuple[Any, ...]:
+    """The spec and the tensors, as `DENSE` takes them."""
     if not parameters or (bias and len(parameters) % 2):
         expected = "the weights and then as many biases" if bias else "at least one weight"
         raise RuntimeError(f"after its input the MLP takes {expected}, not {len(parameters)} tensors")
     count = len(parameters) // 2 if bias else len(parameters)
     layers = [tensor for i in range(count) for tensor in (parameters[i], parameters[count + i] if bias else None)]
-    return dense.Spec((activation,) * count), input, *layers
+    return _spec(activation, count), input, *layers
 
 
 class MlpFunction(torch.autograd.Function):
@@ -94,7 +99,10 @@ class MLP(nn.Module):
             nn.init.normal_(bias, std=math.sqrt(1 / max(len(bias), 1)))
 
     def forward(self, input: Tensor) -> Tensor:
-        return mlp_function(self.bias, self.activation, input, *self.weights, *self.biases)
+        layers: list[Tensor | None] = []
+        for index in range(self.num_layers):
+            layers += tensor_of(self, f"weight_{index}"), tensor_of(self, f"bias_{index}") if self.bias else None
+        return dense.run(_spec(self.activation, self.num_layers), input, *layers)
 
     def extra_repr(self) -> str:
         return f"{self.mlp_sizes}, bias={bool(self.bias)}, activation={list(_ACTIVATIONS)[self.activation]!r}"

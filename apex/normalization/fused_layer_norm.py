@@ -9,6 +9,7 @@ import torch.fx
 from torch import Tensor
 
 from apex._ops import norm
+from apex._torch import tensor_of
 from apex.normalization._base import NormModule
 
 _Sizes = int | Sequence[int]
@@ -26,8 +27,7 @@ def _normalize(
     centered: bool,
     mixed: bool = False,
 ) -> Tensor:
-    shape = norm.checked_shape(x, normalized_shape, weight, bias)
-    return norm.normalize(x, weight, bias, shape, eps, centered, memory_efficient, mixed)
+    return norm.normalize(x, weight, bias, normalized_shape, eps, centered, memory_efficient, mixed)
 
 
 def _forward(
@@ -228,9 +228,8 @@ class FusedLayerNorm(NormModule):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return norm.scripted(input, self.weight, self.bias, list(self.normalized_shape), self.eps, True, False)
-        return _normalize(
-            input, self.weight, self.bias, self.normalized_shape, self.eps, self.memory_efficient, centered=True
-        )
+        weight, bias = tensor_of(self, "weight"), tensor_of(self, "bias")
+        return _normalize(input, weight, bias, self.normalized_shape, self.eps, self.memory_efficient, centered=True)
 
 
 class FusedRMSNorm(NormModule):
@@ -253,9 +252,8 @@ class FusedRMSNorm(NormModule):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return norm.scripted(input, self.weight, None, list(self.normalized_shape), self.eps, False, False)
-        return _normalize(
-            input, self.weight, None, self.normalized_shape, self.eps, self.memory_efficient, centered=False
-        )
+        weight = tensor_of(self, "weight")
+        return _normalize(input, weight, None, self.normalized_shape, self.eps, self.memory_efficient, centered=False)
 
 
 def _require_affine(name: str, options: dict[str, Any]) -> None:
@@ -279,15 +277,9 @@ class MixedFusedLayerNorm(FusedLayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return norm.scripted(input, self.weight, self.bias, list(self.normalized_shape), self.eps, True, True)
+        weight, bias = tensor_of(self, "weight"), tensor_of(self, "bias")
         return _normalize(
-            input,
-            self.weight,
-            self.bias,
-            self.normalized_shape,
-            self.eps,
-            self.memory_efficient,
-            centered=True,
-            mixed=True,
+            input, weight, bias, self.normalized_shape, self.eps, self.memory_efficient, centered=True, mixed=True
         )
 
 
@@ -303,6 +295,7 @@ class MixedFusedRMSNorm(FusedRMSNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return norm.scripted(input, self.weight, None, list(self.normalized_shape), self.eps, False, True)
+        weight = tensor_of(self, "weight")
         return _normalize(
-            input, self.weight, None, self.normalized_shape, self.eps, self.memory_efficient, centered=False, mixed=True
+            input, weight, None, self.normalized_shape, self.eps, self.memory_efficient, centered=False, mixed=True
         )

@@ -7,6 +7,7 @@ import torch.fx
 from torch import Tensor, nn
 
 from apex._ops import norm
+from apex._torch import is_tracing, tensor_of
 
 
 def _row_shape(x: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[int, ...]:
@@ -42,8 +43,9 @@ class FastLayerNormFN(torch.autograd.Function):
 def _fast_layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, memory_efficient: bool = False
 ) -> Tensor:
-    shape = _row_shape(x, weight, bias)
-    if len(shape) > 1 or weight.dim() != 1:
+    shape: tuple[int, ...] = weight.shape
+    if is_tracing() or len(shape) != 1 or x.shape[-1:] != shape:
+        shape = _row_shape(x, weight, bias)
         weight, bias = weight.reshape(shape), None if bias is None else bias.reshape(shape)
     return norm.normalize(x, weight, bias, shape, epsilon, True, memory_efficient, mixed=True)
 
@@ -67,4 +69,6 @@ class FastLayerNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return norm.scripted(x, self.weight, self.bias, list(self.weight.shape), self.epsilon, True, True)
-        return _fast_layer_norm(x, self.weight, self.bias, self.epsilon, self.memory_efficient)
+        return _fast_layer_norm(
+            x, tensor_of(self, "weight"), tensor_of(self, "bias"), self.epsilon, self.memory_efficient
+        )

@@ -38,7 +38,7 @@ def activation(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def norm_cases() -> Iterator[Case]:
-    shapes = [(512, 768), (8192, 768), (4096, 4096), (8192, 4096), (12288, 4096), (16384, 4096), (131072, 128)]
+    shapes = [(512, 768), (4096, 4096), (20480, 2048), (24576, 2048), (16384, 4096), (98304, 128), (24576, 1023)]
     for kind, (ours, torchs, adding) in norms.KINDS.items():
         for rows, width in shapes:
             pair = (each(width, norms.EPS).to(DEVICE, torch.bfloat16) for each in (ours, torchs))

@@ -74,7 +74,7 @@ def room(device, monkeypatch):
     """The rule's limit, brought down to a size that a test can pass."""
     count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
     monkeypatch.setattr(norm, "_ELEMENTS_PER_MULTIPROCESSOR", 2**16 / count * 0.999)
-    monkeypatch.setattr(dense, "_RESULTS_PER_MULTIPROCESSOR", 2**16 / count * 0.999)
+    monkeypatch.setattr(dense, "_WORK_PER_MULTIPROCESSOR", 2**16 / count * 0.999)
     return 2**16
 
 
@@ -89,7 +89,7 @@ def test_a_small_call_launches_nothing_of_ours(module, device):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "counts_as"),
-    [(1024, torch.float32, 1024), (64, torch.float32, 512), (1022, torch.float32, 4088), (1024, torch.float16, 4096)],
+    [(1024, torch.float32, 1024), (64, torch.float32, 512), (1022, torch.float32, 2044), (1024, torch.float16, 4096)],
 )
 def test_the_limit_of_a_norm(device, room, width, dtype, counts_as):
     layer, least = FusedLayerNorm(width).to(device), -(-room // counts_as)  # noqa: F811
@@ -97,8 +97,12 @@ def test_the_limit_of_a_norm(device, room, width, dtype, counts_as):
 
 
 def test_the_limit_of_dense_layers(device, room):
-    for stack in (FusedDense(WIDTH, 256), MLP([WIDTH, 384, 128])):
-        assert [is_ours(stack.to(device)(rows(room // 256 + more, device))) for more in (-1, 0)] == [False, True]
+    for stack, least in (
+        (FusedDense(WIDTH, 4), 2 * room / (4 * (WIDTH + 300))),
+        (FusedDenseGeluDense(WIDTH, 2, 3), 3 * room / (2 * (WIDTH + 1300) + 3 * (2 + 300))),
+        (MLP([WIDTH, 2]), 2 * room / (2 * (WIDTH + 1300))),
+    ):
+        assert [is_ours(stack.to(device)(rows(int(least) + more, device))) for more in (-1, 1)] == [False, True]
 
 
 def test_grad_mode_changes_no_bit(module, device):

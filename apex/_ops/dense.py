@@ -18,8 +18,10 @@ from apex._ops.backend import PLAIN_TYPES, without_autocast
 from apex._ops.small import takes_torch
 from apex._torch import is_tracing
 
-#: Results that take a multiprocessor as long, in torch's layers, as a layer of ours takes the host.
-_RESULTS_PER_MULTIPROCESSOR = 1 << 19
+# Work is counted in multiply-adds. In torch's layers, moving a result and activating it take as long as so many:
+_RESULT, _ACTIVATION = 300, 1000
+#: What a multiprocessor does while the host enters our node, or runs a layer of it.
+_WORK_PER_MULTIPROCESSOR = 450e6
 
 
 class Spec(NamedTuple):
@@ -27,25 +29,28 @@ class Spec(NamedTuple):
 
 
 def run(spec: Spec, x: Tensor, *parameters: Any) -> Tensor:
-    """`DENSE`, or for a small call torch's layers. It is terse because a microsecond is 3% of a small layer."""
+    """`DENSE`, or for a small call torch's layers. It is terse because a microsecond is 4% of a small layer."""
     if is_dynamo_compiling() or type(x) not in PLAIN_TYPES or not backend.is_on_gpu(x) or is_tracing():
         return DENSE(spec, x, *parameters)
-    at = features = columns = 0
-    for _ in spec[0]:
+    activations, at, features, work = spec[0], 0, 0, 0
+    for activation in activations:
         weight, bias = parameters[at], parameters[at + 1]
         shape = weight.shape
         # torch would broadcast or promote these. It refuses all else that `_check` does.
         if len(shape) != 2 or (bias is not None and (bias.shape != (shape[0],) or bias.dtype is not weight.dtype)):
             return DENSE(spec, x, *parameters)
-        at, features, columns = at + 2, features or shape[1], columns + shape[0]
-    load = features and x.numel() / features * columns * 2 / at / _RESULTS_PER_MULTIPROCESSOR
+        outs, ins = shape
+        at, features = at + 2, features or ins
+        work += outs * (ins + (_RESULT + _ACTIVATION if activation else _RESULT))
+    load = features and x.numel() / features * work / (len(activations) + 1) / _WORK_PER_MULTIPROCESSOR
     if not load or not takes_torch(x, load):
         return DENSE(spec, x, *parameters)
-    y, at = x, 0
     try:
-        for activation in spec[0]:
-            y = functional.linear(y, parameters[at], parameters[at + 1])
-            y, at = portable_activation(y, activation) if activation else y, at + 2
+        if at == 2 and not activation:
+            return functional.linear(x, weight, bias)
+        y = x
+        for at, activation in enumerate(activations):
+            y = portable_activation(functional.linear(y, parameters[2 * at], parameters[2 * at + 1]), activation)
     except RuntimeError:
         x, *cast = backend.cast_like_linear(x, *parameters)
         _check(x, cast)

@@ -64,7 +64,7 @@ def _step(stash: Stash, original: Method, *args: Any, **kwargs: Any) -> Any:
     if stash.scaling is not None:  # the last pass had delay_unscale=True
         finish([stash], stash.scaling)
     stash.prepare_masters()
-    with _casts.disabled():
+    with _casts.Suspended():
         result = original(*args, **kwargs) if stash.is_fused else _foreign_step(stash, original, closure, args, kwargs)
     stash.drop_master_grads()
     return result

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -55,6 +56,10 @@ def disable_casts() -> AbstractContextManager[None]:
     return _casts.disabled()
 
 
+def _suspended() -> AbstractContextManager[None]:
+    return _casts.disabled() if torch.compiler.is_compiling() else _casts.Suspended()
+
+
 def _listed(optimizers: Any) -> list[Any]:
     return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
 
@@ -84,7 +89,7 @@ def _scaled(
         raise RuntimeError("amp.scale_loss: a block for this optimizer is still open; put one after the other")
     _deferral.settle_all()
     if not scaler.dynamic and scaler.loss_scale() == 1 and not any(s.has_masters or s.scaling for s in stashes):
-        with _casts.disabled():
+        with _suspended():
             yield loss.float()
         return
 
@@ -100,7 +105,7 @@ def _scaled(
         for stash in stashes:
             stash.begin(scaling, claimed)
             stash.in_backward = True
-        with _casts.disabled():
+        with _suspended():
             yield scaled_loss
     except BaseException:
         for stash in fresh:  # a program may catch an out-of-memory error and go on

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex.losses import linear_log_probs
-from benchmarks.measure import Job, check_target, device_time, markdown_table, output_folder, publish
+from benchmarks.measure import Job, check_target, device_time, markdown_table, output_folder, peak_bytes, publish
 
 TITLE = "Log-probabilities without logits"
 ROWS, FEATURES, CLASSES = 8192, 4096, 131072
@@ -36,10 +36,7 @@ def gemms_time(hidden: Tensor, weight: Tensor) -> float:
 
 def scratch(job: Job, leaves: Sequence[Tensor]) -> float:
     """The peak beyond operands and gradients, in GB."""
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    job()
-    return (torch.cuda.max_memory_allocated() - before - sum(leaf.nbytes for leaf in leaves)) / 1e9
+    return (peak_bytes(job) - sum(leaf.nbytes for leaf in leaves)) / 1e9
 
 
 def row(name: str, trains_weight: bool) -> list[str]:

@@ -1,19 +1,50 @@
 """The clocks and the table format that every benchmark uses. Times are in microseconds."""
 
 import argparse
+import contextlib
 import functools
+import os
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 import apex
+from benchmarks.scheduler import Turns
 
 Job = Callable[[], object]
 
+PUBLISHED = Path("docs/results")
+COMMIT_VARIABLE = "APEX_BENCHMARK_COMMIT"
 _CYCLES_PER_MICROSECOND = 2000
+
+#: Set by `python -m benchmarks`, under which other benchmarks import and compile while this one has the GPU.
+turns: Turns | None = None
+
+
+def alone() -> contextlib.AbstractContextManager[None]:
+    """For timing by the host's clock: other benchmarks stand still meanwhile."""
+    return turns.alone() if turns else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_gpu() -> Iterator[None]:
+    """For seconds of work on the host: another benchmark has the GPU meanwhile."""
+    if turns:
+        turns.rest()
+    yield
+    if turns:
+        turns.work()
+
+
+def now() -> float:
+    """The host's clock, once the GPU has finished all that it was sent."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() * 1e6
 
 
 @functools.cache
@@ -29,10 +60,9 @@ def device_time(job: Job, repeats: int = 15) -> float:
     scratch = torch.zeros(1 << 26, device="cuda")
     job()
     job()
-    torch.cuda.synchronize()
-    began = time.perf_counter()
+    began = now()
     job()
-    host_time = (time.perf_counter() - began) * 1e6
+    host_time = time.perf_counter() * 1e6 - began
     spans = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -47,26 +77,49 @@ def device_time(job: Job, repeats: int = 15) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in spans) * 1e3
 
 
-def wall_time(job: Job, calls: int = 50, repeats: int = 5) -> float:
+def wall_time(job: Job, calls: int = 50, repeats: int = 5, warm_up: int = 3) -> float:
     """The median host-clock time per call of a loop that is synchronised at both ends."""
 
     def loop(count: int) -> float:
-        began = time.perf_counter()
+        began = now()
         for _ in range(count):
             job()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return (time.perf_counter() - began) * 1e6 / count
+        return now() - began
 
-    loop(3)
-    return statistics.median(loop(calls) for _ in range(repeats))
+    loop(warm_up)
+    with alone():
+        return statistics.median(loop(calls) for _ in range(repeats)) / calls
+
+
+def peak_bytes(job: Job) -> int:
+    """The most that one call allocates on the GPU, beyond what was held before it."""
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    job()
+    return torch.cuda.max_memory_allocated() - held
+
+
+def release() -> str:
+    """apex's version and the checkout's commit. A copy without .git is told its commit by a variable."""
+
+    def git(*arguments: str) -> str:
+        root = Path(__file__).parents[1]
+        return subprocess.run(["git", *arguments], cwd=root, check=True, capture_output=True, text=True).stdout.strip()
+
+    commit = os.environ.get(COMMIT_VARIABLE)
+    if not commit:
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            if git("ls-files", "benchmarks/measure.py"):  # and not a copy inside some other repository
+                is_changed = git("status", "--porcelain", "--", "apex", "csrc", "benchmarks", "examples")
+                commit = git("rev-parse", "--short", "HEAD") + (" with changes" if is_changed else "")
+    return f"apex {apex.__version__} at {f'commit {commit}' if commit else 'an unknown commit'}"
 
 
 def conditions() -> str:
     """The card and the versions, for a table's caption."""
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
     bandwidth = f" (copy bandwidth {copy_bandwidth() / 1e6:.2f} TB/s)" if torch.cuda.is_available() else ""
-    return f"{card}{bandwidth}, torch {torch.__version__}, apex {getattr(apex, '__version__', '')}"
+    return f"{card}{bandwidth}, torch {torch.__version__}, {release()}"
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -78,7 +131,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 def output_folder(description: str | None, needs_gpu: bool = True) -> Path:
     """Reads a benchmark's command line, and returns the folder for its results."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--output", type=Path, default=Path("docs/results"), metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default=PUBLISHED, metavar="DIR", help="default: %(default)s")
     folder = parser.parse_args().output
     if needs_gpu and not torch.cuda.is_available():
         parser.error("torch finds no GPU, and this benchmark needs one")

@@ -5,7 +5,6 @@ import copy
 import io
 import json
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,12 +140,12 @@ def convolution_speed(batch: int, channels: int, side: int, size: int) -> Iterat
 def sparsity() -> Iterator[Row]:
     model = resnet50().to(DEVICE)
     dense = copy.deepcopy(model)
-    began = time.perf_counter()
+    began = measure.now()
     with contextlib.redirect_stdout(io.StringIO()):
         ASP.prune_trained_model(model, torch.optim.SGD(model.parameters()))
     names = [name for name, layer in model.named_modules() if hasattr(layer, "__weight_mma_mask")]
     kept = sum(float(model.get_parameter(f"{name}.weight").abs().sum()) for name in names)
-    seconds = time.perf_counter() - began
+    seconds = (measure.now() - began) / 1e6
     ASP.reset()
     weights = [dense.get_parameter(f"{name}.weight") for name in names]
     gain = kept / sum(float((weight * create_mask(weight)).abs().sum()) for weight in weights) - 1

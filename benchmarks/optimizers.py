@@ -18,6 +18,7 @@ from benchmarks.measure import (
     device_time,
     markdown_table,
     output_folder,
+    peak_bytes,
     publish,
     wall_time,
 )
@@ -148,14 +149,6 @@ def cases() -> Iterator[Case]:
     )
 
 
-def peak_extra_bytes(job: Job) -> int:
-    """What one call allocates beyond the state that it keeps."""
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    job()
-    return torch.cuda.max_memory_allocated() - held
-
-
 def random_params(sizes: shapes.Shapes, dtype: torch.dtype, device: str) -> list[Tensor]:
     params = [torch.randn(shape, dtype=dtype, device=device) for shape in sizes]
     for param in params:
@@ -168,7 +161,7 @@ def measure(case: Case) -> Result:
     on_gpu = case.device == "cuda"
     job = case.ours(params)
     ours = case.clock(job)
-    extra = peak_extra_bytes(job) if on_gpu else None
+    extra = peak_bytes(job) if on_gpu else None
     del job
     floor = case.traffic * sum(param.numel() for param in params) / copy_bandwidth() if on_gpu else None
     return Result(case, floor, ours, case.clock(case.peer(params)) if case.peer else None, extra)

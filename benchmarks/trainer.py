@@ -5,7 +5,6 @@ import gc
 import itertools
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import transformers
 import apex
 from apex.optimizers import FusedAdam
 from benchmarks import measure
-from benchmarks.training_step.workloads import WORKLOADS, Workload, build_batch, build_model
+from benchmarks.training_step.workloads import WORKLOADS, Workload, build_batch, build_model, import_code
 
 WARM_UP_STEPS, TIMED_STEPS = 6, 14
 #: The options of apex.fuse, or None for a run without apex.
@@ -27,7 +26,7 @@ class Clock(transformers.TrainerCallback):
         self.times: list[float] = []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.times.append(time.perf_counter())  # Trainer waits for each step's loss, so the host cannot run ahead
+        self.times.append(measure.now())  # Trainer waits for each step's loss in any case
 
 
 def milliseconds(workload: Workload, options: dict[str, Any] | None, device: str = "cuda") -> float:
@@ -55,15 +54,20 @@ def milliseconds(workload: Workload, options: dict[str, Any] | None, device: str
             if options is None
             else FusedAdam(model.parameters(), arguments.learning_rate, moment_dtype=workload.dtype)
         )
-        transformers.Trainer(
+        trainer = transformers.Trainer(
             model, arguments, train_dataset=rows * steps, callbacks=[clock], optimizers=(optimizer, None)
-        ).train()
-    return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(clock.times[WARM_UP_STEPS - 1 :]))
+        )
+        with measure.alone():
+            trainer.train()
+    return statistics.median(end - start for start, end in itertools.pairwise(clock.times[WARM_UP_STEPS - 1 :])) / 1e3
 
 
 def main(folder: Path) -> None:
-    rows = []
-    for workload in map(WORKLOADS.__getitem__, ("gpt2", "smollm", "qwen3")):
+    rows, workloads = [], [WORKLOADS[name] for name in ("gpt2", "smollm", "qwen3")]
+    with measure.without_gpu():
+        import_code(workloads)
+        transformers.Trainer  # noqa: B018 (imported at its first use, which takes seconds)
+    for workload in workloads:
         times = [milliseconds(workload, options) for options in SETUPS.values()]
         rows.append([workload, *(f"{each:.1f}" for each in times), f"{times[0] / times[-1]:.2f}×"])
     measure.publish(

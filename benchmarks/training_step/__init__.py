@@ -1,1 +1,1 @@
-"""Whole training steps of nine models, with apex and with its peers."""
+"""Whole training steps, with apex and with its peers."""

@@ -1,4 +1,4 @@
-"""Times whole training steps of nine models, with apex and its peers. It needs Linux, transformers and peft."""
+"""Times whole training steps with apex and its peers, in bf16 and FP8. It needs Linux, transformers and peft."""
 
 import argparse
 import contextlib
@@ -19,25 +19,29 @@ from typing import Any
 
 import torch
 
-import apex
-from benchmarks.training_step import report, row
-from benchmarks.training_step.scheduler import Job, Scheduler, Turns
-from benchmarks.training_step.setups import SETUPS, Setup
-from benchmarks.training_step.workloads import WORKLOADS, Workload, model_class, tiny
+from benchmarks.measure import PUBLISHED, release
+from benchmarks.scheduler import Job, Scheduler, Turns
+from benchmarks.training_step import fp8_report, report, row
+from benchmarks.training_step.setups import PACKAGES, SETUPS, Setup
+from benchmarks.training_step.workloads import WORKLOADS, Workload, import_code, tiny
 
-PUBLISHED = Path("docs/results")
-PROFILED_KERNELS = 40
+QUICK_TIMEOUT = 90  # seconds, for a row that compiles nothing
+DRAIN_SECONDS = 0.15  # about the longest step
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training_step", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
-    add("--profile", action="store_true", help="print each row's GPU time by kernel, and what apex.fuse did")
+    add("--setups", nargs="+", choices=SETUPS, help="default: those that each workload lists")
+    add(
+        "--profile",
+        action="store_true",
+        help="print each row's GPU time by kernel, and what apex.fuse did",
+    )
     add("--tiny", action="store_true", help="try the benchmark out on tiny models; this needs no GPU")
-    add("--seconds", type=float, default=0.8, help="how long each row is timed; default: %(default)s")
-    add("--timeout", type=float, default=600, help="seconds for each row; default: %(default)s")
+    add("--seconds", type=float, default=0.6, help="how long each row is timed; default: %(default)s")
+    add("--timeout", type=float, default=400, help="seconds for a row that compiles; default: %(default)s")
     add("--memory", type=float, metavar="GB", help="GPU memory to use; default: all that is free")
     add("--output", type=Path, metavar="DIR", help=f"default: {PUBLISHED} for a whole run, else a temporary folder")
     add("--from", dest="runs", nargs="+", type=Path, metavar="JSON", help="only write the page, from these runs")
@@ -45,20 +49,9 @@ def parse_arguments() -> argparse.Namespace:
     if not (arguments.runs or arguments.tiny or torch.cuda.is_available()):
         parser.error("torch finds no GPU; pass --tiny to try the benchmark out without one")
     if arguments.output is None:
-        whole = set(arguments.workloads) == set(WORKLOADS) and set(arguments.setups) == set(SETUPS)
+        whole = set(arguments.workloads) == set(WORKLOADS) and not arguments.setups
         arguments.output = PUBLISHED if whole and not arguments.tiny else Path(tempfile.mkdtemp(prefix="apex-step-"))
     return arguments
-
-
-def import_for_all(workloads: list[Workload], setups: list[Setup]) -> None:
-    """Imports once what every forked process would. Nothing here may start CUDA, which does not survive a fork."""
-    for workload in workloads:
-        model_class(workload)
-        if workload.lora:
-            importlib.import_module("peft")
-    if any(setup.compile for setup in setups):
-        importlib.import_module("torch._inductor.compile_fx")
-    gc.freeze()
 
 
 def describe_card(turns: Turns) -> None:
@@ -69,62 +62,64 @@ def find_card() -> dict[str, Any]:
     if not torch.cuda.is_available():
         return {"name": "No GPU", "free": float("inf")}
     probe = Job(describe_card, 0, 0)
-    Scheduler(1, 1, timeout=60).run([probe], lambda job: None)
+    Scheduler(1, 1).run([probe], lambda job: None)
     if probe.error:
         sys.exit(f"a forked process cannot use the GPU: {probe.error}")
     return probe.figures
 
 
 def conditions(card: str, cores: int, is_tiny: bool) -> str:
-    parts = [card, f"{cores} cores", f"torch {torch.__version__}", f"apex {apex.__version__}"]
-    for name in ("transformers", "peft", "liger-kernel"):
+    parts = [card, f"{cores} cores", f"torch {torch.__version__}", release()]
+    for name in ("transformers", "peft", "liger-kernel", "torchao"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             parts.append(f"{name} {importlib.metadata.version(name)}")
     return ", ".join([*parts, str(datetime.date.today()), *(["tiny models"] if is_tiny else [])])
 
 
-def job_for(workload: Workload, setup: Setup, seconds: float) -> Job:
-    run = functools.partial(row.measure, workload, setup, "cuda" if torch.cuda.is_available() else "cpu", seconds)
-    working = workload.memory.eager if setup == SETUPS["eager"] else workload.memory.others
-    return Job(run, workload.memory.resting + row.CONTEXT_GB, working + row.CONTEXT_GB, slow=bool(setup.compile))
+def job_for(workload: Workload, setup: Setup, arguments: argparse.Namespace) -> Job:
+    device, memory = "cuda" if torch.cuda.is_available() else "cpu", workload.memory
+    run = functools.partial(row.measure, workload, setup, device, arguments.seconds)
+    working = memory.compiled if setup.compile else memory.eager if setup.layers == "torch" else memory.fused
+    if setup.layers == "apex" and setup.fp8:
+        working += memory.resting  # for the weights' casts
+    is_slow = bool(setup.compile) or row.tunes_for_minutes(workload, setup)
+    timeout = arguments.timeout if is_slow else min(arguments.timeout, QUICK_TIMEOUT)
+    return Job(run, memory.resting + row.CONTEXT_GB, working + row.CONTEXT_GB, is_slow, timeout)
 
 
-def print_profile(fusion: str, kernels: list[tuple[str, int, float]]) -> None:
-    print(fusion)
-    shown, rest = kernels[:PROFILED_KERNELS], kernels[PROFILED_KERNELS:]
-    if rest:
-        shown.append((f"{len(rest)} others", sum(calls for _, calls, _ in rest), sum(ms for _, _, ms in rest)))
-    for name, calls, milliseconds in shown:
-        print(f"{milliseconds:9.3f} ms {calls:5}×  {name.replace('at::native::', '').removeprefix('void ')[:170]}")
+def installed_setups() -> dict[str, Setup]:
+    missing = {layers for layers, package in PACKAGES.items() if not importlib.util.find_spec(package)}
+    if not torch.cuda.is_available():
+        missing.add("liger")
+    for layers in sorted(missing):
+        print(f"{layers} is left out: it needs the package {PACKAGES[layers]}, and a GPU")
+    return {name: setup for name, setup in SETUPS.items() if setup.layers not in missing}
 
 
 def measure(arguments: argparse.Namespace) -> report.Run:
     """Rewrites the JSON after every row, so it holds this run alone, and survives the run's being cut short."""
     began = time.monotonic()
     workloads = {name: tiny(WORKLOADS[name]) if arguments.tiny else WORKLOADS[name] for name in arguments.workloads}
-    setups = {name: SETUPS[name] for name in arguments.setups}
-    if "liger" in setups and not (importlib.util.find_spec("liger_kernel") and torch.cuda.is_available()):
-        print("Liger is left out: it needs liger-kernel and a GPU")
-        del setups["liger"]
-    import_for_all(list(workloads.values()), list(setups.values()))
-    card, cores = find_card(), len(os.sched_getaffinity(0))
     rows = {
-        job_for(workload, setup, arguments.seconds): {"workload": name, "setup": way, "title": str(workload)}
+        job_for(workload, setup, arguments): {"workload": name, "setup": way, "title": str(workload)}
+        for way, setup in installed_setups().items()
         for name, workload in workloads.items()
-        for way, setup in setups.items()
-        if setup.serves(workload)
+        if way in (arguments.setups or workload.setups) and setup.serves(workload)
     }
     if not rows:
         sys.exit(f"none of {arguments.setups} applies to {arguments.workloads}")
+    import_code(workloads.values())  # once for all processes; nothing here may start CUDA, which a fork would lose
+    if any(job.slow for job in rows):
+        importlib.import_module("torch._inductor.compile_fx")
+    gc.freeze()
+    card, cores = find_card(), len(os.sched_getaffinity(0))
     for line in rows.values():
         line["error"] = report.CUT_SHORT
     run = {"conditions": conditions(card["name"], cores, arguments.tiny), "rows": list(rows.values())}
 
     def record(job: Job) -> None:
-        fusion, kernels = job.figures.pop("fusion", ""), job.figures.pop("kernels", [])
         line: dict[str, Any] = rows[job]
-        if "note" in job.figures:
-            line["note"] = job.figures.pop("note")
+        line.update({name: job.figures.pop(name) for name in ("note", "fusion", "kernels") if name in job.figures})
         line.update({name: round(figure, 3) for name, figure in job.figures.items()}, error=job.error)
         if job.attempt > 1 and job.slow:
             line.pop("warm_up_s", None)  # the first attempt has filled the compiler's cache
@@ -135,14 +130,12 @@ def measure(arguments: argparse.Namespace) -> report.Run:
         notes = [job.error] if job.error else ["second attempt"] * (job.attempt > 1)
         notes += [line["note"]] if "note" in line else []
         print(f"{time.monotonic() - began:4.0f} s  {line['workload']} {line['setup']}: {', '.join(figures + notes)}")
-        if arguments.profile:
-            print_profile(fusion, kernels)
         sys.stdout.flush()
 
     print(f"{time.monotonic() - began:4.0f} s  {len(rows)} rows on {run['conditions']}", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        Scheduler(min(arguments.memory or card["free"], card["free"]), cores, arguments.timeout).run(list(rows), record)
+        Scheduler(min(arguments.memory or card["free"], card["free"]), cores, DRAIN_SECONDS).run(list(rows), record)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends it twice
     return run
 
@@ -160,9 +153,13 @@ def main() -> int:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:  # compilers start cold
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))
             runs = [measure(arguments)]
+    table = report.table_of(runs)
+    if arguments.profile:
+        report.print_profiles(table)
     report.write(runs, arguments.output)
+    fp8_report.write(runs, arguments.output)
     print(f"written to {arguments.output}")
-    return any(line["error"] for rows in report.table_of(runs).values() for line in rows.values())
+    return any(line["error"] for rows in table.values() for line in rows.values())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import gc
 import importlib
 import itertools
 import math
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +14,15 @@ import torch
 from torch import Tensor
 
 import apex
-from benchmarks.training_step.scheduler import NeedsMoreMemory, Turns
-from benchmarks.training_step.setups import Setup, prepare
+from benchmarks.measure import now, wall_time
+from benchmarks.scheduler import NeedsMoreMemory, Turns
+from benchmarks.training_step.setups import Setup, fp8_layers, prepare
 from benchmarks.training_step.workloads import Workload, build_batch
 
 CONTEXT_GB = 0.7  # what CUDA and its libraries take in each process, beside torch's allocator
 WARM_UP_STEPS, LEAST_STEPS = 6, 5
 SLOW_STEP = 1.5  # a step that takes this many times the final figure is not yet at full speed
-COMPILER_PROCESSES = 4
+COMPILER_PROCESSES, PROFILED_KERNELS = 4, 40
 
 Step = Callable[[], Tensor]
 
@@ -41,12 +41,18 @@ def measure(workload: Workload, setup: Setup, device: str, seconds: float, turns
 
 
 def _measure(workload: Workload, setup: Setup, device: str, seconds: float, turns: Turns) -> None:
+    began = turns.clock()
+    if tunes_for_minutes(workload, setup):
+        _tune_on_one_layer(workload, setup, device)
+    tuning = turns.clock() - began
     training = prepare(workload, setup, device)
     step = functools.partial(training.step, **build_batch(workload, device))
     if setup.compile:
-        _rest_while_compiling(turns)
-    turns.work()
-    durations = [_timed(step, turns.clock)[0]]
+        weights = torch.cuda.memory_allocated()
+        turns.rest_while_compiling(COMPILER_PROCESSES, lambda: torch.cuda.memory_allocated() < weights + 3e8)
+    else:  # a compiler asks when it has finished
+        turns.work()
+    durations = [tuning + _timed(step, turns.clock)[0]]
     if setup.compile:
         torch.cuda.empty_cache()  # of what tuning its kernels took
     if device == "cuda":
@@ -57,6 +63,10 @@ def _measure(workload: Workload, setup: Setup, device: str, seconds: float, turn
         durations.append(duration)
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss is {loss} after {WARM_UP_STEPS} steps")
+    if setup.compile:
+        _check_compiled()
+        if device == "cuda":  # that the allocator met its limit while warming up is not worth compiling again
+            torch.cuda.reset_accumulated_memory_stats()
     gc.freeze()  # one full collection takes longer than several steps
     with turns.alone():
         wall = _wall_seconds(step, seconds)
@@ -64,6 +74,8 @@ def _measure(workload: Workload, setup: Setup, device: str, seconds: float, turn
     turns.report(wall_ms=wall * 1e3, warm_up_s=sum(durations[: max(slow, default=0) + 1]), loss=loss)
     if setup.layers == "apex":
         turns.report(fusion=str(apex.fusion_report(training.model)))
+        if setup.fp8:
+            turns.report(fp8_layers=fp8_layers(training.model, math.prod(workload.batch)))
     if device == "cuda":
         counts = torch.cuda.memory_stats()
         if counts["num_alloc_retries"] or counts["num_ooms"]:  # the limit has shaped the figures
@@ -74,7 +86,7 @@ def _measure(workload: Workload, setup: Setup, device: str, seconds: float, turn
 
 
 def _note_refused_graphs(turns: Turns) -> None:
-    """apex goes on without a graph that it cannot capture, and the row must say so."""
+    """A step goes on without a graph that cannot be captured, and the row must say so."""
     show = warnings.showwarning
 
     def note(message: Warning | str, *place: Any, **more: Any) -> None:
@@ -85,43 +97,39 @@ def _note_refused_graphs(turns: Turns) -> None:
     warnings.showwarning = note  # type: ignore[assignment]
 
 
-def _rest_while_compiling(turns: Turns) -> None:
-    """Compiling takes minutes and little GPU memory, provided that backward is compiled before forward has run."""
-    importlib.import_module("torch._functorch.config").force_non_lazy_backward_lowering = True  # type: ignore[attr-defined]
-    importlib.import_module("torch._inductor.config").compile_threads = COMPILER_PROCESSES  # type: ignore[attr-defined]
-    callbacks = importlib.import_module("torch._dynamo.callback")
-    weights = torch.cuda.memory_allocated()
-
-    @callbacks.on_compile_start
-    def rest(event: Any) -> None:
-        holds_activations = torch.cuda.memory_allocated() > weights + 2e8
-        if event.callback_trigger == callbacks.CallbackTrigger.DYNAMO and not holds_activations:
-            torch.cuda.empty_cache()
-            turns.rest()
-
-    callbacks.on_compile_end(lambda event: turns.work())
+def tunes_for_minutes(workload: Workload, setup: Setup) -> bool:
+    """Liger's kernels for experts compile and time some 200 variants."""
+    return setup.layers == "liger" and "num_experts" in workload.config
 
 
-def _synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _tune_on_one_layer(workload: Workload, setup: Setup, device: str) -> None:
+    """Triton keeps its choices for the process, and one layer with a small head fits in the memory of a rest."""
+    small = workload._replace(config={**workload.config, "num_hidden_layers": 1, "vocab_size": 256})
+    prepare(small, setup, device).step(**build_batch(small, device))
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _check_compiled() -> None:
+    """A compiler that gives up goes on eagerly, and the row would pass for its work."""
+    counters = importlib.import_module("torch._dynamo.utils").counters
+    if any("recompile" in reason.lower() for reason in counters["unimplemented"]):
+        raise RuntimeError("torch.compile reached its limit of recompilations")
+    if counters["inductor"]["cudagraph_skips"]:
+        warnings.warn("torch.compile runs without a CUDA graph", stacklevel=1)
 
 
 def _timed(step: Step, clock: Callable[[], float]) -> tuple[float, float]:
     """One step's seconds, and its loss."""
     began = clock()
     loss = step().item()
-    _synchronize()
+    now()
     return clock() - began, loss
 
 
 def _wall_seconds(step: Step, seconds: float) -> float:
-    steps = max(LEAST_STEPS, round(seconds / _timed(step, time.perf_counter)[0]))
-    began = time.perf_counter()
-    for _ in range(steps):
-        step()
-    _synchronize()
-    return (time.perf_counter() - began) / steps
+    steps = max(LEAST_STEPS, round(seconds * 1e6 / wall_time(step, 1, repeats=1, warm_up=0)))
+    return wall_time(step, steps, repeats=1, warm_up=0) / 1e6
 
 
 def _profile(step: Step, turns: Turns) -> dict[str, Any]:
@@ -129,10 +137,10 @@ def _profile(step: Step, turns: Turns) -> dict[str, Any]:
     warnings.filterwarnings("ignore", ".*Profiler clears events")
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile:
-        _timed(step, time.perf_counter)
+        _timed(step, turns.clock)
         with turns.alone():
             profile.step()
-            _timed(step, time.perf_counter)
+            _timed(step, turns.clock)
     on_gpu = torch.autograd.DeviceType.CUDA
     events = [event for event in profile.events() or () if event.device_type == on_gpu and not event.is_user_annotation]
     if not events:
@@ -143,5 +151,12 @@ def _profile(step: Step, turns: Turns) -> dict[str, Any]:
     times = collections.defaultdict(list)
     for event in events:
         times[event.name].append(event.time_range.elapsed_us() / 1e3)
-    kernels = [(name, len(each), sum(each)) for name, each in times.items()]
-    return {"gpu_ms": busy / 1e3, "kernels": sorted(kernels, key=lambda kernel: -kernel[2])}
+    ranked = sorted(times.items(), key=lambda kernel: -sum(kernel[1]))
+    if rest := ranked[PROFILED_KERNELS:]:
+        ranked[PROFILED_KERNELS:] = [(f"{len(rest)} others", [ms for _, each in rest for ms in each])]
+    kernels = [(_short(name), len(each), round(sum(each), 3)) for name, each in ranked]
+    return {"gpu_ms": busy / 1e3, "kernels": kernels}
+
+
+def _short(kernel: str) -> str:
+    return kernel.replace("at::native::", "").removeprefix("void ")[:170]

@@ -1,6 +1,8 @@
 """The ways to train a model that are compared. Each step clips its gradients and takes AdamW's rule."""
 
+import dataclasses
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -16,15 +18,14 @@ LEARNING_RATE, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-4, 0.01, 1.0
 
 class Setup(NamedTuple):
     title: str
-    layers: Literal["torch", "liger", "apex"] = "torch"
+    layers: Literal["torch", "liger", "torchao", "apex"] = "torch"
     compile: Literal["default", "reduce-overhead", "by layer"] | None = None
     graphs: Literal["model", "step"] | None = None
     moment_dtype: torch.dtype | None = None  # FusedAdam's; None is the weights', as in torch's AdamW
+    fp8: Literal["tensorwise", "rowwise"] | None = None
 
     def serves(self, workload: Workload) -> bool:
-        if self.layers == "liger":
-            return workload.liger is not None
-        return self.compile != "by layer" or workload.by_layer
+        return self.layers != "liger" or workload.liger is not None
 
 
 SETUPS = {
@@ -36,7 +37,15 @@ SETUPS = {
     "fuse": Setup("apex.fuse", "apex"),
     "graphs": Setup("apex.fuse(graphs=True)", "apex", graphs="model"),
     "capture": Setup("apex.fuse + apex.capture", "apex", graphs="step"),
+    "torchao-tensorwise": Setup("torchao, tensorwise", "torchao", compile="by layer", fp8="tensorwise"),
+    "torchao-rowwise": Setup("torchao, rowwise", "torchao", compile="by layer", fp8="rowwise"),
+    "tensorwise": Setup("apex.fuse, tensorwise", "apex", fp8="tensorwise"),
+    "rowwise": Setup("apex.fuse, rowwise", "apex", fp8="rowwise"),
+    "tensorwise-capture": Setup("apex.fuse + apex.capture, tensorwise", "apex", graphs="step", fp8="tensorwise"),
+    "rowwise-capture": Setup("apex.fuse + apex.capture, rowwise", "apex", graphs="step", fp8="rowwise"),
 }
+#: The package that each peer's layers need.
+PACKAGES = {"liger": "liger_kernel", "torchao": "torchao"}
 
 
 class Training(NamedTuple):
@@ -51,16 +60,18 @@ def prepare(workload: Workload, setup: Setup, device: str) -> Training:
         getattr(importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{workload.liger}")()
     model = build_model(workload, device)
     if setup.layers == "apex":
-        options: dict[str, Any] = {"graphs": True} if setup.graphs == "model" else {}
-        apex.fuse(model, **options)
+        options: dict[str, Any] = {"fp8": setup.fp8} if setup.fp8 else {}
+        apex.fuse(model, graphs=setup.graphs == "model", **options)
+    elif setup.layers == "torchao":
+        _convert_by_torchao(model, setup, device)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, forward = _optimizer(parameters, setup), _compiled(model, setup)
+    optimizer, loss_of = _optimizer(parameters, setup), _loss_function(model, setup)
 
     def step(**batch: Tensor) -> Tensor:
         if setup.compile == "reduce-overhead":
             torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(device, torch.bfloat16, enabled=workload.dtype == torch.float32):
-            loss = forward(**batch).loss
+            loss = loss_of(**batch)
         loss.backward()
         if setup.layers != "apex":
             torch.nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
@@ -71,13 +82,39 @@ def prepare(workload: Workload, setup: Setup, device: str) -> Training:
     return Training(apex.capture(step) if setup.graphs == "step" else step, model, optimizer)
 
 
-def _compiled(model: Any, setup: Setup) -> Any:
+def fp8_layers(model: Any, tokens: int) -> int:
+    """How many linear layers apex's report shows in FP8, for a batch of that size."""
+    found = (re.match(r"FP8.*?(?:from ([\d,]+) tokens|$)", form) for form in apex.fusion_report(model).swapped.values())
+    return sum(int((match[1] or "0").replace(",", "")) <= tokens for match in found if match)
+
+
+def _convert_by_torchao(model: Any, setup: Setup, device: str) -> None:
+    float8, head = importlib.import_module("torchao.float8"), model.get_output_embeddings()
+    config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(setup.fp8), emulate=device == "cpu")
+    float8.convert_to_float8_training(model, config=config, module_filter_fn=lambda module, name: module is not head)
+
+
+def _loss_function(model: Any, setup: Setup) -> Callable[..., Tensor]:
+    def loss_of(**batch: Tensor) -> Tensor:  # a compiled model would hand out its logits, and get zeros back for them
+        return model(**batch).loss
+
     if setup.compile == "by layer":
-        for layer in model.base_model.layers:
-            layer.compile()
+        _compile_layers(model)
     elif setup.compile:
-        return torch.compile(model, mode=setup.compile)
-    return model
+        return torch.compile(loss_of, mode=setup.compile, dynamic=False)
+    return loss_of
+
+
+def _compile_layers(model: Any) -> None:
+    """And the loss, or the head of a model that takes its loss inline."""
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    model.config.use_cache = False  # with a cache each layer compiles anew, and after the eighth dynamo gives up
+    kind = importlib.import_module("transformers.modeling_layers").GradientCheckpointingLayer
+    for name, module in model.named_modules():
+        if isinstance(module, kind) or name == "cls":
+            module.compile(dynamic=False)
+    if model.loss_type == "ForCausalLM":
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
 def _optimizer(parameters: list[Tensor], setup: Setup) -> torch.optim.Optimizer:

@@ -6,6 +6,7 @@ A job *rests* in a little GPU memory while it builds or compiles, and asks befor
 
 import contextlib
 import dataclasses
+import importlib
 import multiprocessing
 import os
 import signal
@@ -16,7 +17,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-DRAIN_SECONDS = 0.2  # for the work that a stopped job has already sent to the GPU
+import torch
+
 LONGEST_TURN = 30.0
 GROWTH = 1.5  # of an allowance that was too small
 BACKLOG = 1.5  # started jobs may want this many times the memory, so that the next is ready when one ends
@@ -32,25 +34,51 @@ class Turns:
     def __init__(self, connection: Connection, stopped: Any, allowance: float) -> None:
         self.allowance = allowance
         self._connection, self._stopped, self._waited = connection, stopped, 0.0
+        self._is_alone = False
 
     def clock(self) -> float:
         """Seconds, without those spent stopped or waiting for memory."""
         return time.monotonic() - self._stopped.value - self._waited
 
     def work(self) -> None:
-        began = self.clock()
-        self._ask("work")
-        self._waited += self.clock() - began
+        if not self._is_alone:
+            began = self.clock()
+            self._ask("work")
+            self._waited += self.clock() - began
 
     def rest(self) -> None:
-        self._connection.send(("rest", None))
+        if not self._is_alone:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            self._connection.send(("rest", None))
+
+    def rest_while_compiling(self, processes: int, may_rest: Callable[[], bool] = lambda: True) -> None:
+        """Compiling takes long and little GPU memory, provided that backward is compiled before forward has run."""
+        autograd: Any = importlib.import_module("torch._functorch.config")
+        inductor: Any = importlib.import_module("torch._inductor.config")
+        autograd.force_non_lazy_backward_lowering, inductor.compile_threads = True, processes
+        callbacks = importlib.import_module("torch._dynamo.callback")
+
+        def on_start(event: Any) -> None:
+            if event.callback_trigger == callbacks.CallbackTrigger.DYNAMO and may_rest():
+                self.rest()
+
+        callbacks.on_compile_start(on_start)
+        callbacks.on_compile_end(lambda event: self.work())
+        callbacks.callback_handler.clear = lambda: None  # or torch.compiler.reset would forget them
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
+        if self._is_alone:
+            yield
+            return
         self._ask("alone")
+        self._is_alone = True
         try:
             yield
         finally:
+            self._is_alone = False
             self._connection.send(("resume", None))
 
     def report(self, **figures: Any) -> None:
@@ -68,6 +96,7 @@ class Job:
     resting: float  # GB
     working: float
     slow: bool = False  # it keeps a core busy for minutes, so it starts first and yields that core to others
+    timeout: float = 60.0  # seconds, without those spent stopped or waiting for memory
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
     error: str | None = None
     attempt: int = 1
@@ -78,8 +107,8 @@ class _Worker:
     job: Job
     process: Any
     connection: Connection
-    began: float
     held: float
+    spent: float = 0.0
     request: str | None = None
     needs_more: bool = False
 
@@ -109,13 +138,14 @@ def _serve(job: Job, connection: Connection, stopped: Any, inherited: list[Conne
         summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
         connection.send(("failed", summary[:200]))
     sys.stdout.flush()
+    sys.stderr.flush()
     os._exit(0)  # tearing down CUDA and a compiler's pool takes seconds
 
 
 class Scheduler:
-    def __init__(self, memory: float, cores: int, timeout: float) -> None:
-        """`memory` is the GB to share out. `timeout` is each job's, without the time that it is stopped."""
-        self._memory, self._cores, self._timeout = memory, cores, timeout
+    def __init__(self, memory: float, cores: int, drain: float = 0.0) -> None:
+        """`memory` is the GB to share out, and `drain` the seconds left for GPU work that stopped jobs have sent."""
+        self._memory, self._cores, self._drain = memory, cores, drain
         self._context = multiprocessing.get_context("fork")
         self._stopped = self._context.RawValue("d", 0.0)
         self._pending: list[Job] = []
@@ -134,7 +164,10 @@ class Scheduler:
             while self._pending or self._workers:
                 if not self._alone:
                     self._share_out()
+                began = self._clock()
                 wait([line for each in self._workers for line in (each.connection, each.process.sentinel)], 0.5)
+                for worker in self._workers:
+                    worker.spent += 0 if worker.request else self._clock() - began
                 for worker in [worker for worker in self._workers if self._has_ended(worker)]:
                     self._remove(worker)
                     if not self._queue_again(worker):
@@ -153,8 +186,12 @@ class Scheduler:
         if worker := next((worker for worker in self._workers if worker.request == "alone"), None):
             self._stop_all_but(worker)
             return
-        for worker in sorted(self._workers, key=lambda worker: -worker.job.working):
-            if worker.request == "work" and worker.job.working - worker.held <= self._free() + 1e-9:
+        waiting = [worker for worker in self._workers if worker.request == "work"]
+        is_reserved = False  # a stream of small quick jobs must not keep a slow one waiting
+        for worker in sorted(waiting, key=lambda worker: (not worker.job.slow, -worker.job.working)):
+            if worker.job.working - worker.held > self._free() + 1e-9:
+                is_reserved |= worker.job.slow and any(each.held > each.job.resting for each in self._workers)
+            elif worker.job.slow or not is_reserved:
                 worker.held = worker.job.working
                 worker.grant()
         for job in list(self._pending):
@@ -189,7 +226,7 @@ class Scheduler:
         process.start()
         theirs.close()
         os.setpgid(process.pid, process.pid)
-        self._workers.append(_Worker(job, process, ours, self._clock(), job.resting))
+        self._workers.append(_Worker(job, process, ours, job.resting))
         self._workers[-1].grant()
 
     def _stop_all_but(self, chosen: _Worker) -> None:
@@ -197,8 +234,8 @@ class Scheduler:
         others = [worker for worker in self._workers if worker is not chosen]
         for worker in others:
             worker.send_signal(signal.SIGSTOP)
-        if any(worker.held > worker.job.resting and not worker.request for worker in others):
-            time.sleep(DRAIN_SECONDS)
+        if any(not worker.request for worker in others):
+            time.sleep(self._drain)
         chosen.grant()
 
     def _resume_all(self) -> None:
@@ -224,10 +261,10 @@ class Scheduler:
                     self._resume_all()
                 else:
                     worker.request = kind
-        overstayed = worker is self._alone and time.monotonic() - self._alone_since > min(LONGEST_TURN, self._timeout)
+        overstayed = worker is self._alone and time.monotonic() - self._alone_since > min(LONGEST_TURN, job.timeout)
         if not alive:
             job.error = f"its process ended with status {worker.process.exitcode}"
-        elif overstayed or self._clock() - worker.began > self._timeout:
+        elif overstayed or worker.spent > job.timeout:
             job.error = "timed out"
         return job.error is not None
 

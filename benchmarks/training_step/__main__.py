@@ -54,6 +54,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def import_for_all(workloads: list[Workload], has_compiler: bool) -> None:
+    """Imports once what every forked process would. Nothing here may start CUDA, which does not survive a fork."""
+    sys.modules["torchao"] = None  # type: ignore[assignment]  # transformers would import it, and it starts CUDA
+    import_code(workloads)
+    del sys.modules["torchao"]
+    if has_compiler:
+        importlib.import_module("torch._inductor.compile_fx")
+    gc.freeze()
+
+
 def describe_card(turns: Turns) -> None:
     turns.report(name=torch.cuda.get_device_name(), free=torch.cuda.mem_get_info()[0] / 1e9 + row.CONTEXT_GB / 2)
 
@@ -108,10 +118,7 @@ def measure(arguments: argparse.Namespace) -> report.Run:
     }
     if not rows:
         sys.exit(f"none of {arguments.setups} applies to {arguments.workloads}")
-    import_code(workloads.values())  # once for all processes; nothing here may start CUDA, which a fork would lose
-    if any(job.slow for job in rows):
-        importlib.import_module("torch._inductor.compile_fx")
-    gc.freeze()
+    import_for_all(list(workloads.values()), has_compiler=any(job.slow for job in rows))
     card, cores = find_card(), len(os.sched_getaffinity(0))
     for line in rows.values():
         line["error"] = report.CUT_SHORT

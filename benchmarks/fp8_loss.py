@@ -65,7 +65,7 @@ def read_text(steps: int = STEPS, held_out: int = HELD_OUT_BATCHES) -> Text:
 
 def train(recipe: str | None, text: Text, device: str = "cuda") -> Run:
     options: dict[str, Any] = {"fp8": recipe} if recipe else {}
-    model = apex.fuse(build_model(WORKLOAD, device), **options)
+    model = apex.fuse(build_model(WORKLOAD, device), graphs=True, **options)
     narrow = fp8_layers(model, BATCH * LENGTH)
     if recipe and not narrow:
         raise RuntimeError(f"no layer runs in FP8; widen the model. Its report:\n{apex.fusion_report(model)}")
@@ -77,16 +77,12 @@ def train(recipe: str | None, text: Text, device: str = "cuda") -> Run:
         optimizer, lambda done: min((done + 1) / WARM_UP, (steps - done) / max(steps - WARM_UP, 1))
     )
 
-    @apex.capture
-    def step(tokens: Tensor) -> None:
+    losses, held_out = {}, text.held_out.to(device)
+    for done, tokens in enumerate(text.training.to(device), 1):
         model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-
-    losses, held_out = {}, text.held_out.to(device)
-    for done, tokens in enumerate(text.training.to(device), 1):
-        step(tokens)
         if done % EVERY == 0:
             with torch.no_grad():
                 losses[done] = torch.stack([model(input_ids=each, labels=each).loss for each in held_out]).mean().item()

@@ -9,7 +9,7 @@ from benchmarks.training_step.setups import SETUPS
 
 HEADER = ["Over apex in bf16", "Over torchao", "Layers in FP8"]
 #: By workload, the least speed over apex in bf16, and over torchao.
-SPEED_TARGETS = {"llama": (1.15, 1.15), "llama8b": (1.3, None)}
+SPEED_TARGETS = {"llama": (1.15, 1.15), "llama8b": (1.3, None), "llama8b-head": (1.3, None)}
 
 NOTE = """\
 The steps are those of [the bf16 benchmark](training-step.md), with bf16 weights. torchao converts every linear layer \
@@ -19,7 +19,8 @@ and an eighth of its vocabulary, so that the head, which stays in bf16, has the 
 
 
 def _rivals(setup: str) -> tuple[str, str]:
-    return "capture" if SETUPS[setup].graphs else "fuse", f"torchao-{SETUPS[setup].fp8}"
+    wide = {None: "fuse", "model": "graphs", "step": "capture"}[SETUPS[setup].graphs]
+    return wide, f"torchao-{SETUPS[setup].fp8}"
 
 
 def _cells(row: Row, rows: dict[str, Row]) -> list[str]:

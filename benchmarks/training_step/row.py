@@ -8,6 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from benchmarks.training_step.workloads import Workload, build_batch
 CONTEXT_GB = 0.7  # what CUDA and its libraries take in each process, beside torch's allocator
 WARM_UP_STEPS, LEAST_STEPS = 6, 5
 SLOW_STEP = 1.5  # a step that takes this many times the final figure is not yet at full speed
-COMPILER_PROCESSES, PROFILED_KERNELS = 4, 40
+COMPILER_PROCESSES, TUNER_THREADS, PROFILED_KERNELS = 4, 6, 40
 
 Step = Callable[[], Tensor]
 
@@ -105,9 +106,25 @@ def tunes_for_minutes(workload: Workload, setup: Setup) -> bool:
 def _tune_on_one_layer(workload: Workload, setup: Setup, device: str) -> None:
     """Triton keeps its choices for the process, and one layer with a small head fits in the memory of a rest."""
     small = workload._replace(config={**workload.config, "num_hidden_layers": 1, "vocab_size": 256})
+    _compile_variants_in_threads()
     prepare(small, setup, device).step(**build_batch(small, device))
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _compile_variants_in_threads() -> None:
+    """Triton's tuner compiles them one by one, at a second or more each. It still times each and chooses."""
+    triton = importlib.import_module("triton")
+    prune = triton.runtime.Autotuner.prune_configs
+
+    def prune_and_compile(tuner: Any, options: dict[str, Any]) -> list[Any]:
+        variants = prune(tuner, options)
+        with ThreadPoolExecutor(TUNER_THREADS) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for variant in variants:
+                tuner.fn.run(*tuner.nargs.values(), **{**options, **variant.all_kwargs(), "warmup": True})
+        return variants
+
+    triton.runtime.Autotuner.prune_configs = prune_and_compile
 
 
 def _check_compiled() -> None:

@@ -41,6 +41,7 @@ SETUPS = {
     "torchao-rowwise": Setup("torchao, rowwise", "torchao", compile="by layer", fp8="rowwise"),
     "tensorwise": Setup("apex.fuse, tensorwise", "apex", fp8="tensorwise"),
     "rowwise": Setup("apex.fuse, rowwise", "apex", fp8="rowwise"),
+    "tensorwise-graphs": Setup("apex.fuse(graphs=True), tensorwise", "apex", graphs="model", fp8="tensorwise"),
     "tensorwise-capture": Setup("apex.fuse + apex.capture, tensorwise", "apex", graphs="step", fp8="tensorwise"),
     "rowwise-capture": Setup("apex.fuse + apex.capture, rowwise", "apex", graphs="step", fp8="rowwise"),
 }

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure
-from benchmarks.scheduler import Job, Scheduler, Turns
+from benchmarks.scheduler import Job, Scheduler, Turns, interrupt_once
 
 CORES = 8  # the scheduler then keeps ten processes, each with a CUDA context
 
@@ -76,9 +76,12 @@ def run(package: str, programs: dict[str, Path], output: Path, timeout: float) -
         passed.update([] if error else [name])
         print(f"==== {time.monotonic() - began:.0f} s  {name}: {outcomes[name]}\n", flush=True)
 
-    def on_end(job: Job) -> None:
-        log = Path(logs, jobs[job])
+    def print_log(name: str) -> None:
+        log = Path(logs, name)
         print(log.read_text(encoding="utf-8", errors="replace") if log.exists() else "", end="")
+
+    def on_end(job: Job) -> None:
+        print_log(jobs[job])
         record(jobs[job], job.figures.get("seconds"), job.error)
 
     modules = [name for name, path in programs.items() if path.stem == name]
@@ -89,7 +92,11 @@ def run(package: str, programs: dict[str, Path], output: Path, timeout: float) -
         for name in modules:
             program = functools.partial(_take_turns, f"{package}.{name}", programs[name], output, Path(logs, name))
             jobs[Job(program, resting=0, working=1, slow=True, timeout=timeout)] = name
-        Scheduler(memory=1, cores=CORES).run(list(jobs), on_end)
+        try:
+            Scheduler(memory=1, cores=CORES).run(list(jobs), on_end)
+        finally:
+            for name in [name for name in modules if name not in outcomes]:  # what they said before an interruption
+                print_log(name)
         for name in [name for name in programs if name not in modules]:  # a package schedules processes of its own
             started, error = time.monotonic(), None
             try:
@@ -123,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking for a GPU does not start CUDA before the forks
     importlib.import_module("torch._dynamo")  # once for all
     gc.freeze()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     chosen = {name: programs[name] for name in arguments.names or programs if name not in arguments.skip}
     return bool(run("benchmarks", chosen, arguments.output, arguments.timeout))
 

@@ -28,6 +28,12 @@ class NeedsMoreMemory(Exception):
     """Raised by a job, to be run once more with a larger allowance."""
 
 
+def interrupt_once(number: int, frame: object) -> None:
+    """A handler for SIGTERM. `timeout` sends it twice, and the second must not cut the ending of the jobs short."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 class Turns:
     """A job's line to the scheduler."""
 
@@ -173,6 +179,8 @@ class Scheduler:
                     if not self._queue_again(worker):
                         on_end(worker.job)
         finally:
+            for worker in self._workers:  # each takes a while to give up its GPU, so they do that together
+                worker.send_signal(signal.SIGKILL)
             for worker in list(self._workers):
                 self._remove(worker)
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks import __main__ as suite
 from benchmarks import fp8_loss, linear_cross_entropy, measure
 from benchmarks.scheduler import Job, NeedsMoreMemory, Scheduler
-from benchmarks.training_step import fp8_report, picture, report
+from benchmarks.training_step import fp8_report, picture, report, row
 from benchmarks.training_step.setups import SETUPS
 from benchmarks.training_step.workloads import WORKLOADS
 
@@ -102,35 +102,42 @@ def test_a_job_runs_out_of_time():
     assert job.error == "timed out"
 
 
-def hold(seconds, turns):
-    turns.work()
-    turns.report(began=time.monotonic())
-    time.sleep(seconds)
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.002)
 
 
 def test_waiting_for_memory_is_no_part_of_a_jobs_time(tmp_path):
     def work_long(turns):
         turns.work()
         (tmp_path / "working").touch()
-        time.sleep(2)
+        time.sleep(3)
 
     def wait(turns):
-        while not (tmp_path / "working").exists():
-            time.sleep(0.002)
+        wait_for(tmp_path / "working")
         turns.work()
 
-    jobs = [Job(work_long, 1, 9, slow=True), Job(wait, 1, 9, slow=True, timeout=1.4)]
+    jobs = [Job(work_long, 1, 9, slow=True), Job(wait, 1, 9, slow=True, timeout=2.4)]
     run(jobs)
     assert [job.error for job in jobs] == [None, None]
 
 
-def test_small_quick_jobs_do_not_keep_a_slow_one_waiting():
+def test_small_quick_jobs_do_not_keep_a_slow_one_waiting(tmp_path):
     def compile_and_work(turns):
-        time.sleep(0.15)
-        hold(0, turns)
+        wait_for(tmp_path / "working")
+        (tmp_path / "asking").touch()
+        turns.work()
+        turns.report(began=time.monotonic())
+
+    def work(seconds, turns):
+        turns.work()
+        turns.report(began=time.monotonic())
+        (tmp_path / "working").touch()
+        wait_for(tmp_path / "asking")
+        time.sleep(seconds)
 
     slow = Job(compile_and_work, 0, 9, slow=True)
-    quick = [Job(functools.partial(hold, 0.1 + 0.03 * index), 0, 3) for index in range(12)]
+    quick = [Job(functools.partial(work, 0.1 + 0.03 * index), 0, 3) for index in range(12)]
     run([slow, *quick])
     assert slow.figures["began"] < max(job.figures["began"] for job in quick)
 
@@ -141,7 +148,7 @@ def test_a_job_that_is_alone_neither_rests_nor_asks_again():
             turns.rest()
             turns.work()
 
-    job = Job(nest, 1, 2, timeout=5)
+    job = Job(nest, 1, 2)
     run([job])
     assert job.error is None
 
@@ -162,7 +169,7 @@ def run_of(workload, **times):
         {"workload": workload, "setup": setup.replace("_", "-"), "title": workload, "wall_ms": ms, "error": None}
         for setup, ms in times.items()
     ]
-    return {"conditions": "A card", "rows": [{**row, "loss": 1.0, "warm_up_s": 1.0} for row in rows]}
+    return {"conditions": "A card", "rows": [{**line, "loss": 1.0, "warm_up_s": 1.0} for line in rows]}
 
 
 def test_the_picture_has_the_compilers_quickest_mode_and_marks_a_loss():
@@ -176,8 +183,8 @@ def test_the_picture_has_the_compilers_quickest_mode_and_marks_a_loss():
 def test_fp8_is_compared_like_with_like_and_on_its_own_page(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     run = run_of("llama", eager=180, fuse=132, capture=120, torchao_rowwise=110, rowwise=120, rowwise_capture=100)
-    for row in run["rows"][-2:]:
-        row["fp8_layers"] = 112
+    for line in run["rows"][-2:]:
+        line["fp8_layers"] = 112
     report.write([run], tmp_path)
     fp8_report.write([run], tmp_path)
     assert "rowwise" not in (tmp_path / "training-step.md").read_text(encoding="utf-8")
@@ -186,6 +193,20 @@ def test_fp8_is_compared_like_with_like_and_on_its_own_page(tmp_path, capsys):
     assert "| apex.fuse + apex.capture, rowwise | 100.0 | 1.20× | 1.10× | 112 |" in page
     assert "target met: llama, rowwise-capture: 1.20× capture" in printed
     assert "target MISSED: llama, rowwise-capture: 1.10× torchao-rowwise" in printed
+
+
+def test_a_compiler_that_gave_up_fails_its_row():
+    add = torch.compile(lambda x, text: x + len(text), backend="eager")
+    try:
+        with torch._dynamo.config.patch(recompile_limit=1):
+            torch._dynamo.utils.counters.clear()
+            add(torch.ones(1), "a")
+            row._check_compiled()
+            add(torch.ones(1), "bc")
+        with pytest.raises(RuntimeError, match="limit of recompilations"):
+            row._check_compiled()
+    finally:
+        torch._dynamo.utils.counters.clear()
 
 
 def test_workloads_list_setups_that_exist():
@@ -231,6 +252,10 @@ def test_the_command_refuses_an_unknown_name(capsys):
 
 def test_the_command_goes_on_past_failures(tmp_path):
     bodies = {
+        "compiles.py": (
+            "for _ in 'ab': torch.compiler.reset(); "
+            "measure.wall_time(lambda: torch.compile(lambda x: x + 1, backend='eager')(torch.ones(1)), 1, warm_up=1)"
+        ),
         "crashes.py": "os._exit(3)",
         "raises.py": "raise ValueError('no')",
         "refuses.py": "sys.exit(2)",
@@ -239,15 +264,15 @@ def test_the_command_goes_on_past_failures(tmp_path):
     }
     (tmp_path / "mine/whole").mkdir(parents=True)
     for name, body in bodies.items():
-        program = f'import os, sys\nfrom benchmarks import measure\nif __name__ == "__main__":\n    {body}\n'
+        program = f'import os, sys, torch\nfrom benchmarks import measure\nif __name__ == "__main__":\n    {body}\n'
         (tmp_path / "mine" / name).write_text(program)
     script = f"""
 import sys, pathlib, torch._dynamo
 sys.path += [{str(tmp_path)!r}, {str(Path(suite.__file__).parents[1])!r}]
 from benchmarks.__main__ import find, run
-print(run("mine", find(pathlib.Path("mine")), pathlib.Path("out"), 30))
+print(run("mine", find(pathlib.Path("mine")), pathlib.Path("out"), 120))
 """
-    environment = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "['crashes', 'raises', 'refuses']", done.stdout + done.stderr
     assert "FAILED: ValueError: no" in done.stdout

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from benchmarks.measure import PUBLISHED, release
-from benchmarks.scheduler import Job, Scheduler, Turns
+from benchmarks.scheduler import Job, Scheduler, Turns, interrupt_once
 from benchmarks.training_step import fp8_report, report, row
 from benchmarks.training_step.setups import PACKAGES, SETUPS, Setup
 from benchmarks.training_step.workloads import WORKLOADS, Workload, import_code, tiny
@@ -140,10 +140,10 @@ def measure(arguments: argparse.Namespace) -> report.Run:
         sys.stdout.flush()
 
     print(f"{time.monotonic() - began:4.0f} s  {len(rows)} rows on {run['conditions']}", flush=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     with contextlib.suppress(KeyboardInterrupt):
         Scheduler(min(arguments.memory or card["free"], card["free"]), cores, DRAIN_SECONDS).run(list(rows), record)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends it twice
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the pages are still to be written
     return run
 
 

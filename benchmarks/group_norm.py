@@ -10,6 +10,10 @@ from apex.contrib.group_norm import GroupNorm
 from benchmarks.compare import Case, from_liger, main
 
 GROUPS = 32
+#: Large inputs whose groups a cluster holds in either layout: two levels of a UNet, and a VAE's innermost.
+HELD = [(32, 320, 64, 64), (32, 1280, 32, 32), (4, 512, 128, 128)]
+#: Larger images, whose groups it does not always hold, and small batches, where launches set the pace.
+OTHERS = [(8, 320, 128, 128), (8, 128, 256, 256), (1, 128, 1024, 1024), (2, 320, 64, 64), (2, 640, 32, 32)]
 
 
 def case(shape: tuple[int, int, int, int], channels_last: bool = True, compile: bool = False) -> Case:
@@ -33,11 +37,11 @@ def case(shape: tuple[int, int, int, int], channels_last: bool = True, compile: 
 
 
 def cases() -> Iterator[Case]:
-    yield case((32, 320, 64, 64), compile=True)._replace(targets=(None, 0.55))
-    yield case((32, 320, 64, 64), channels_last=False)
-    yield case((32, 1280, 32, 32))
-    yield case((1, 128, 1024, 1024))
-    yield case((2, 640, 32, 32))
+    for channels_last in (True, False):
+        for shape in HELD:
+            yield case(shape, channels_last, compile=channels_last and shape == HELD[0])._replace(targets=(None, 0.7))
+        for shape in OTHERS:
+            yield case(shape, channels_last)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 //   μ = mean x;   ρ = 1/√(mean (x − μ)² + ε);   x̂ = (x − μ)ρ;   z = γx̂ + β;   y = z, or z·sigmoid(z)
 //   w = γ·dz;     dx = ρ(w − mean w − x̂·mean(w·x̂));   dγ = Σ dz·x̂;   dβ = Σ dz
 //
-// A group seldom fits on one multiprocessor, so each direction has three steps: sum each channel over slabs of pixels,
-// combine those sums by group, and apply. Backward works z out again.
+// Where a cluster of blocks can hold a group, one kernel reads it once (hold.cuh). Elsewhere each direction has three
+// steps (walk.cuh): sum each channel over slabs of pixels, combine those sums by group, and apply. Backward works z out
+// again.
 #pragma once
 
 #include "core/any_array.h"

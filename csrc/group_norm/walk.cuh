@@ -15,7 +15,7 @@
 namespace apex::group_norm {
 
 constexpr int kThreads = 256;
-constexpr int kCombineThreads = 128;
+constexpr int kMostCombineThreads = 1024;
 
 template <class T, class LoadUnit, int kChannelsPerStep>
 struct Access {
@@ -198,17 +198,38 @@ struct Walk {
   }
 };
 
+// Combining waits on reads of L2, so it takes a thread for each of a block's terms while the card has room.
+inline unsigned threads_to_combine(int64_t terms, int64_t blocks, int multiprocessors) {
+  unsigned threads = 128;
+  while (threads < kMostCombineThreads && threads < terms && threads * blocks < int64_t{512} * multiprocessors) {
+    threads *= 2;
+  }
+  return threads;
+}
+
 // Combines `term(partial, channel)` over the slabs and channels of group `blockIdx.x` of [samples, groups].
 template <class Value, class Term, class Combine>
 __device__ __forceinline__ Value combine_group(const Problem& problem, int64_t slabs, Term term, Combine combine) {
+  constexpr int kInFlight = 4;
   const int group_size = problem.channels / problem.groups, first_channel = blockIdx.x % problem.groups * group_size;
   const Value* partials =
       reinterpret_cast<const Value*>(problem.partials) + blockIdx.x / problem.groups * slabs * problem.channels;
   Value total = {};
-  for (int64_t index = threadIdx.x; index < slabs * group_size; index += blockDim.x) {
-    const int64_t slab = index / group_size;
-    const int channel = first_channel + static_cast<int>(index - slab * group_size);
-    total = combine(total, term(partials[slab * problem.channels + channel], channel));
+  const int columns = min(group_size, static_cast<int>(blockDim.x)), lanes = blockDim.x / columns;
+  const int lane = threadIdx.x / columns;
+  for (int column = threadIdx.x % columns; column < group_size && lane < lanes; column += columns) {
+    const int channel = first_channel + column;
+    for (int64_t first = lane; first < slabs; first += kInFlight * lanes) {
+      Value loaded[kInFlight] = {};
+      APEX_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * lanes < slabs) loaded[i] = partials[(first + i * lanes) * problem.channels + channel];
+      }
+      APEX_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * lanes < slabs) total = combine(total, term(loaded[i], channel));
+      }
+    }
   }
   return cuda::block_reduce(total, combine, Value{});
 }

@@ -191,6 +191,65 @@ def test_long_groups_and_many_samples(layout, shape, groups):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("shape", "groups", "act"),
+    [
+        pytest.param((900, 256, 2, 4), 256, "silu", id="many groups in a block"),
+        pytest.param((2, 320, 61, 72), 32, "silu", id="a cluster holds a group"),
+        pytest.param((1, 512, 150, 232), 32, "silu", id="a cluster reads part again"),
+        pytest.param((1, 512, 150, 232), 32, None, id="the same without SiLU"),
+        pytest.param((2, 48, 250, 264), 1, "silu", id="too few groups for clusters"),
+        pytest.param((3, 2400, 12, 20), 2, "silu", id="too many channels for clusters"),
+    ],
+)
+def test_groups_of_every_size(dtype, layout, shape, groups, act):
+    """Each channel has its own mean and spread, so that no sum can pass for another."""
+    x = torch.randn(shape, device="cuda") * (torch.rand(*shape[:2], 1, 1, device="cuda") + 0.5)
+    x += torch.randn(*shape[:2], 1, 1, device="cuda")
+    compare(layer(groups, shape[1], "cuda", dtype, act), layout(x.to(dtype)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_clusters_repeat_bit_for_bit_in_a_graph(layout):
+    module = layer(32, 320, "cuda")
+    x, cotangent = (layout(torch.randn(4, 320, 96, 96, device="cuda", dtype=torch.bfloat16)) for _ in range(2))
+    expected = [result.detach() for result in results(module, x, cotangent)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = [result.detach() for result in results(module, x, cotangent)]
+    for _ in range(10):
+        graph.replay()
+        assert_close(replayed, expected, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_nan_stays_in_its_group(layout):
+    x = layout(torch.randn(2, 320, 64, 64, device="cuda", dtype=torch.bfloat16))
+    x[1, 13, 40, 7] = torch.nan
+    expected = torch.zeros_like(x, dtype=torch.bool)
+    expected[1, 10:20] = True
+    for result in results(layer(32, 320, "cuda"), x, torch.ones_like(x))[:2]:
+        assert torch.equal(result.isnan(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_clusters_past_2_to_the_31_elements(layout):
+    module, samples = layer(4, 32, "cuda"), 2**14 + 1
+    x, cotangent = torch.randn(2, 1, 32, 4096, device="cuda", dtype=torch.bfloat16)
+    ours = results(module, *(layout(small.expand(samples, -1, -1)) for small in (x, cotangent)))
+    exact = torch_results(module, x, cotangent, torch.float64)
+    for result, expected in zip(ours[:2], exact[:2], strict=True):
+        assert error_of(result[[0, -1]], expected.expand(2, -1, -1)) < 0.008
+    for result, expected in zip(ours[2:], exact[2:], strict=True):
+        assert error_of(result, expected * samples) < 1e-4
+
+
+@pytest.mark.gpu
 @pytest.mark.huge
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_past_2_to_the_31_elements(layout):

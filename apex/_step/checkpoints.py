@@ -1,6 +1,7 @@
 """Checks of an optimizer's checkpoint. They change nothing, and each raises a ValueError that names the fault."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -202,6 +203,8 @@ _TORCHS_STATE = {
     torch.optim.AdamW: ("step", "exp_avg", "exp_avg_sq"),
     torch.optim.NAdam: ("step", "exp_avg", "exp_avg_sq"),
     torch.optim.RAdam: ("step", "exp_avg", "exp_avg_sq"),
+    torch.optim.SparseAdam: ("step", "exp_avg", "exp_avg_sq"),
+    torch.optim.Adafactor: ("step",),  # and its variances
     torch.optim.Adamax: ("step", "exp_avg", "exp_inf"),
     torch.optim.Adagrad: ("step", "sum"),
     torch.optim.Adadelta: ("step", "square_avg", "acc_delta"),
@@ -214,27 +217,53 @@ _TORCHS_STATE = {
 
 
 def checking(owner: str, optimizer: Any) -> AbstractContextManager[Any]:
-    """Has an optimizer of torch.optim check what it loads. Ours do so anyway, and others' forms are unknown."""
+    """Has torch.optim's classes and their subclasses check what they load. Ours do so anyway; others are unknown."""
     optimizer = getattr(optimizer, "optim", optimizer)  # LARC's
-    if type(optimizer) not in _TORCHS_STATE:
+    base = next((kind for kind in type(optimizer).__mro__ if kind in _TORCHS_STATE), None)
+    if base is None:
         return nullcontext()
-    return optimizer.register_load_state_dict_pre_hook(functools.partial(_check_torchs, owner))
+    check = functools.partial(_check_torchs, owner, base if _has_state_of(base, type(optimizer)) else None)
+    return optimizer.register_load_state_dict_pre_hook(check)
 
 
-def _check_torchs(owner: str, optimizer: Any, saved: Any) -> None:
-    groups, needed = checked_groups(owner, saved, optimizer.param_groups), _TORCHS_STATE[type(optimizer)]
+def _has_state_of(base: Any, kind: type) -> bool:
+    """Whether torch's code makes a subclass's state, as it does if each `step` on the way calls another."""
+    for each in kind.__mro__[: kind.__mro__.index(base)]:
+        step = inspect.unwrap(vars(each).get("step", base.step))
+        names = step.__code__.co_names if inspect.isfunction(step) else ()
+        if "_init_group" in vars(each) or not (step is inspect.unwrap(base.step) or "step" in names):
+            return False
+    return True
+
+
+def _check_torchs(owner: str, base: Any, optimizer: Any, saved: Any) -> None:
+    """`base` is the class whose settings and state the optimizer has, or None if it has forms of its own."""
+    groups, defaults = checked_groups(owner, saved, optimizer.param_groups), optimizer.defaults
+    known = {key: value for key, value in defaults.items() if key != "eps" or base is not torch.optim.Adafactor}
     for number, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         where = f"{owner}, group {number} of the checkpoint"
         check_keys(owner, group, ("lr",), f"group {number} of the checkpoint")
-        check_rule(where, group, live, optimizer.defaults)
-        check_settings(where, optimizer.defaults | dict(group), optimizer.defaults, at_step=True)
+        check_rule(where, group, live, defaults)
+        check_settings(where, defaults | dict(group), known if base else {}, at_step=True)
         rows = zip(group["params"], live["params"], checks_of(owner, live, number), strict=True)
         for position, (index, param, check) in enumerate(rows):
             state, name = saved["state"].get(index, {}), name_of(live, number, position)
-            if "step" in state or not MOMENTS.keys().isdisjoint(state):
-                check_whole(owner, name, state, needed)
+            variances = _variance_shapes(param.shape) if base is torch.optim.Adafactor else {}
+            if base and not {"step", *MOMENTS, *variances}.isdisjoint(state):
+                check_whole(owner, name, state, (*_TORCHS_STATE[base], *variances))
             if "step" in state:
                 checked_count(owner, state["step"], f"the checkpoint's step of {name}")
-            for key, least in MOMENTS.items():
-                if (value := state.get(key)) is not None and not (getattr(value, "is_sparse", 0) or param.is_complex()):
-                    check(key, value, param.shape, at_least=least)
+            for key, least in (dict.fromkeys(variances, 0.0) | dict(MOMENTS)).items():
+                if (value := state.get(key)) is None or getattr(value, "is_sparse", False) or param.is_complex():
+                    continue
+                if base:
+                    check(key, value, variances.get(key, param.shape), at_least=least)
+                elif isinstance(value, Tensor):
+                    check(key, value, value.shape, dtype=value.dtype)
+
+
+def _variance_shapes(shape: Sequence[int]) -> dict[str, Sequence[int]]:
+    """Of Adafactor's second moment, which it factors where it can."""
+    if len(shape) < 2:
+        return {"variance": shape}
+    return {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}

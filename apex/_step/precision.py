@@ -24,6 +24,8 @@ Bf16Mode = Literal["nearest", "remainder", "stochastic"]
 
 #: In a saved group: the shapes of its parameters, which flat codes do not show.
 CODED_SHAPES = "coded_shapes"
+# In live state: an empty tensor of shape [0, *that shape], since programs take all state for tensors.
+_CODED_SHAPE = "coded_shape"
 
 
 def check_options(owner: str, master_weights: bool, bf16_mode: str) -> None:
@@ -40,6 +42,25 @@ def check_moment_dtype(owner: str, dtype: torch.dtype) -> None:
 
 def _is_coded(moment: object) -> bool:
     return isinstance(moment, Tensor) and moment.dtype == torch.int8
+
+
+def _note_coded_shape(param: Tensor, state: State) -> None:
+    state[_CODED_SHAPE] = torch.empty((0, *param.shape), dtype=torch.int8, device=param.device)
+
+
+def take_coded_shape(param: Tensor, state: State) -> list[int]:
+    """The shape that the codes were made for. It leaves `state`, which is a copy to be saved."""
+    return list(state.pop(_CODED_SHAPE).shape[1:] if _CODED_SHAPE in state else param.shape)
+
+
+def check_not_reshaped(params: list[Tensor], states: list[State], name_of: Callable[[int], str]) -> None:
+    """Codes would fit any weight with as many blocks."""
+    for row, (param, state) in enumerate(zip(params, states, strict=True)):
+        if (noted := state.get(_CODED_SHAPE)) is not None and noted.shape != (0, *param.shape):
+            raise RuntimeError(
+                f"{name_of(row)} has shape {tuple(param.shape)}, and its 8-bit moments are for"
+                f" {tuple(noted.shape[1:])}; delete the state of a parameter that is reshaped"
+            )
 
 
 class Precision:
@@ -103,6 +124,7 @@ class Precision:
                 if self._has_codes:
                     local = shards.local_part(param)
                     state[key] = codes.zeros(local.numel(), local.device)
+                    _note_coded_shape(param, state)
                 else:
                     state[key] = torch.zeros_like(param, dtype=self._dtype_of_moment(key, param))
 
@@ -212,4 +234,6 @@ class Precision:
                     value = value.to(dtype)
                 value = placed(value, param, torch.float32 if key == MASTER else dtype)
             result[key] = value
+        if moments and self._has_codes:
+            _note_coded_shape(param, result)
         return result

@@ -12,7 +12,7 @@ from torch import Tensor
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
-from apex._ops.multi_tensor.update import Step
+from apex._ops.multi_tensor.update import PARAM, Step
 from apex._step import count, groups, masters, precision, scaler
 from apex._step.groups import Group, Params
 from apex._step.precision import Bf16Mode
@@ -217,6 +217,8 @@ class FusedOptimizer(UpstreamOptimizer):
             role = ["the gradient of ", "", "the copy or remainder of ", *(f"the {key} of " for key in keys)][column]
             return f"{name}: {role}parameter {position} of group {number}"
 
+        if self._has_codes:
+            precision.check_not_reshaped(params, states, lambda row: describe(row, PARAM))
         columns: list[list[Tensor] | None] = [present]
         if outputs := request.outputs:
             columns += params, [outputs.get(param, param) for param in params]

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from apex._step import checkpoints, count, groups
 from apex._step.groups import Group
-from apex._step.precision import CODED_SHAPES, Precision
-from apex._step.state import MASTER, State
+from apex._step.precision import CODED_SHAPES, Precision, take_coded_shape
+from apex._step.state import MASTER, REMAINDER, State
 
 
 class CheckpointedOptimizer(Precision, Optimizer):
@@ -21,6 +21,8 @@ class CheckpointedOptimizer(Precision, Optimizer):
         *("_set_grad_none", "_supports_scaling"),
     )
     _has_count: ClassVar[bool] = True
+    #: Whether a sound checkpoint has moments for every parameter that has a master or a remainder.
+    _always_saves_moments: ClassVar[bool] = True
     #: A setting by which to know the class of torch.optim that has the same rule.
     _torchs_setting: ClassVar[str | None] = None
 
@@ -68,9 +70,10 @@ class CheckpointedOptimizer(Precision, Optimizer):
             elif type(group.get("step")) is count.DeviceCount:
                 group["step"] = group["step"].clone()
             states = [dict(saved["state"].get(index, {})) for index in group["params"]]
+            shapes = list(map(take_coded_shape, live["params"], states))
             decoded = list(map(self._decode_if_sharded, live["params"], states))
             if self._saves_codes(live["params"]):
-                group[CODED_SHAPES] = [list(param.shape) for param in live["params"]]
+                group[CODED_SHAPES] = shapes
             self._export_group(group, live["params"], states)
             for index, state, is_decoded in zip(group["params"], states, decoded, strict=True):
                 if not state:
@@ -101,18 +104,19 @@ class CheckpointedOptimizer(Precision, Optimizer):
         group = checkpoints.completed(saved, live, self.defaults)
         states = [dict(state.get(index, {})) for index in group["params"]]
         is_counted = "step" in saved or any("step" in each for each in states)
-        stepped = {}
+        trained = {}
         for position, each in enumerate(states):
             where = checkpoints.name_of(live, number, position)
-            if "step" in each and checkpoints.checked_count(name, each["step"], f"the step of {where}"):
-                stepped[where] = each
+            has_stepped = "step" in each and checkpoints.checked_count(name, each["step"], f"the step of {where}")
+            if has_stepped or (self._always_saves_moments and (MASTER in each or REMAINDER in each)):
+                trained[where] = each
         if (shapes := group.pop(CODED_SHAPES, None)) is not None:
             checkpoints.check_coded_shapes(name, live, number, shapes, states)
         self._import_settings(owner, group, live, states)
         self._import_group(group, live["params"], states)
         for check, param, each in zip(checkpoints.checks_of(name, live, number), live["params"], states, strict=True):
             self._check_state(check, group, param, each)
-        for where, each in stepped.items():
+        for where, each in trained.items():
             checkpoints.check_whole(name, where, each, self._moment_keys(group))
         if group.get("bias_correction") and not is_counted:
             checkpoints.check_counted(name, live, number, states)

@@ -30,6 +30,7 @@ class FusedNovoGrad(FusedOptimizer):
     """
 
     _moment_widths = MappingProxyType({"exp_avg": False})
+    _always_saves_moments = False  # not until a step has set the norm
     _pickled_attributes = (*FusedOptimizer._pickled_attributes, "moment_mode")
 
     multi_tensor_novograd = staticmethod(update_functions.multi_tensor_novograd)

@@ -37,6 +37,7 @@ class FusedSGD(FusedOptimizer):
         *("wd_after_momentum", "materialize_master_grads", "most_recent_scale", "scale_set_by_backward"),
     )
     _has_count = False
+    _always_saves_moments = False  # momentum may have been zero, or the first step skipped
     _torchs_setting = "dampening"
     _set_grad_none_default = False
 

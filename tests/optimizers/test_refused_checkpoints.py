@@ -215,7 +215,26 @@ def test_a_setting_that_the_checkpoint_lacks_stays_the_groups_own():
     assert optimizer.param_groups[0]["bias_correction"] is False
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Muon, torch.optim.ASGD, torch.optim.Rprop])
+class Inheriting(torch.optim.AdamW):
+    pass
+
+
+class Clipping(Inheriting):
+    @torch.no_grad()
+    def step(self, closure=None):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        return super().step(closure)
+
+
+class RowMomentum(torch.optim.Adam):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            self.state[param] = {"step": 1, "exp_avg": param.grad.mean(1)}
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.optim.Muon, torch.optim.ASGD, torch.optim.Rprop, torch.optim.Adafactor, Inheriting, Clipping]
+)
 def test_a_wrapper_checks_for_torchs_other_optimizers(kind):
     optimizer, saved = fp16_utils.FP16_Optimizer(stepped(kind, 0), verbose=False), stepped(kind).state_dict()
 
@@ -223,9 +242,97 @@ def test_a_wrapper_checks_for_torchs_other_optimizers(kind):
         optimizer.load_state_dict(optimizer.state_dict() | {"optimizer_state_dict": inner})
 
     with pytest.raises(ValueError, match="another optimizer's"):
-        load(stepped(optimizers.FusedAdam).state_dict())
+        load(stepped(optimizers.FusedLAMB).state_dict())
     with pytest.raises(ValueError, match="parameter 0 of group 0 has shape"):
         load(saved | {"state": {0: saved["state"][1], 1: saved["state"][0]}})
     assert not optimizer.state
     load(saved)
     assert len(optimizer.state) == 2
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+@pytest.mark.parametrize(
+    ("kind", "index", "key", "change", "message"),
+    [
+        (torch.optim.Adafactor, 0, "row_var", torch.Tensor.t, r"shape \(1, 5\) in place of \(5, 1\)"),
+        (torch.optim.Adafactor, 0, "col_var", None, "lacks col_var"),
+        (torch.optim.Adafactor, 0, "step", None, "lacks step"),
+        (torch.optim.Adafactor, 1, "variance", torch.neg, "variance of parameter 1 of group 0 holds -"),
+        (Clipping, 0, "exp_avg", torch.Tensor.t, "has shape"),
+        (Clipping, 1, "exp_avg_sq", None, "lacks exp_avg_sq"),
+        (RowMomentum, 0, "exp_avg", lambda value: value * torch.nan, "holds nan"),
+        (RowMomentum, 0, "step", lambda _: -1, "a count is a whole"),
+    ],
+)
+def test_amp_checks_for_adafactor_and_subclasses(level, kind, index, key, change, message):
+    model = torch.nn.Linear(3, 5, bias=kind is not RowMomentum)
+    optimizer = amp.initialize(model, kind(model.parameters()), opt_level=level, loss_scale=1, verbosity=0)[1]
+    with amp.scale_loss(model(torch.ones(1, 3)).sum(), optimizer) as loss:
+        loss.backward()
+    optimizer.step()
+    sound, damaged = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
+    edited(damaged, ("state", index, key), change)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(damaged)
+    assert_equal(optimizer.state_dict()["state"], sound["state"])
+    optimizer.state.clear()
+    optimizer.load_state_dict(sound)
+    assert len(optimizer.state) == len(sound["state"])
+
+
+def with_wide_weights(kind, options, grad):
+    optimizer = kind([torch.ones(3, 5).bfloat16() for _ in range(2)], max_grad_norm=1.0, **options)
+    take_step(optimizer, [torch.full((3, 5), grad).bfloat16()] * 2)
+    return optimizer
+
+
+wide_weights = pytest.mark.parametrize("options", [{"master_weights": True}, {"bf16_mode": "remainder"}], ids=str)
+
+
+@wide_weights
+@pytest.mark.parametrize(
+    "kind", [optimizers.FusedAdam, optimizers.FusedLAMB, optimizers.FusedAdagrad, optimizers.FusedMuon]
+)
+def test_a_master_without_its_moments_is_refused(kind, options):
+    optimizer = with_wide_weights(kind, options, 1.0)
+    saved = optimizer.state_dict()
+    saved["state"][1] = {key: value for key, value in saved["state"][1].items() if "param" in key}
+    with pytest.raises(ValueError, match=f"{SECOND} lacks (exp_avg|sum|momentum_buffer)"):
+        optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(with_wide_weights(kind, options, torch.inf).state_dict())
+
+
+@wide_weights
+@pytest.mark.parametrize(
+    "kind",
+    [
+        partial(optimizers.FusedSGD, lr=0.1),
+        partial(optimizers.FusedSGD, dampening=0.5, **SGD),
+        optimizers.FusedNovoGrad,
+    ],
+)
+def test_a_master_alone_loads_where_a_rule_saves_one(kind, options):
+    saved, optimizer = with_wide_weights(kind, options, torch.inf).state_dict(), with_wide_weights(kind, options, 1.0)
+    assert len(saved["state"][1]) == 1
+    optimizer.load_state_dict(saved)
+    assert_equal(optimizer.state_dict()["state"], saved["state"])
+
+
+@pytest.mark.parametrize("kind", [optimizers.FusedAdam, optimizers.FusedMuon])
+@pytest.mark.parametrize("shape", [(3, 5), (4, 8)])
+@pytest.mark.parametrize("way", ["stepped", "loaded", "copied"])
+def test_codes_do_not_pass_to_a_reshaped_parameter(kind, shape, way):
+    optimizer = stepped(partial(kind, moment_dtype=torch.int8))
+    if way == "loaded":
+        optimizer.load_state_dict(stepped(kind).state_dict())
+    optimizer = copy.deepcopy(optimizer) if way == "copied" else optimizer
+    first, second = optimizer.param_groups[0]["params"]
+    second.data, before, grads = torch.ones(shape), first.clone(), [torch.ones(3, 5), torch.ones(shape)]
+    with pytest.raises(RuntimeError, match=rf"{SECOND} has shape .* are for \(5, 3\); delete the state"):
+        take_step(optimizer, grads)
+    assert_equal(first, before)
+    with pytest.raises(ValueError, match=rf"{SECOND} is for shape \(5, 3\)"):
+        optimizer.load_state_dict(optimizer.state_dict())
+    del optimizer.state[second]
+    take_step(optimizer, grads)
+    assert second.max() < 1

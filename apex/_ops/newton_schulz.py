@@ -30,6 +30,9 @@ POLAR_EXPRESS: tuple[Triple, ...] = (
 #: How many elements are worked on at once, unless one matrix has more. It bounds the temporaries.
 BATCH_ELEMENTS = 3 << 25
 
+# On an H100, mirroring an element costs as much as a product over 2,000. Strips must fill the GPU, in whole tiles.
+_LEAST_MIRRORED_LENGTH, _MOST_STRIPS, _ELEMENTS_PER_STRIP, _TILE = 4096, 4, 1 << 22, 128
+
 # Below this the squares in an fp32 norm underflow, and the norm would no longer bound the singular values.
 _LEAST_NORM = 1e-12
 
@@ -125,19 +128,42 @@ def _multipliers(xs: Sequence[Tensor], stage: Sequence[Triple]) -> Sequence[Tens
 
     gram = xs[0].new_empty(sum(counts), side, side)
     for x, part in zip(xs, by_stack(gram), strict=True):
-        torch.bmm(x, x.mT, out=part)
+        _fill_gram(part, x)
     del part  # it would keep the first Gram matrices alive
-    product = factor = _polynomial(gram, stage[0])
-    for triple in stage[1:]:
+    product = factor = _polynomial(gram, stage[0], keeps_gram=len(stage) > 1)
+    for done, triple in enumerate(stage[1:], 2):
         gram = torch.bmm(torch.bmm(factor, gram), factor.mT)
-        factor = _polynomial(gram, triple)
+        factor = _polynomial(gram, triple, keeps_gram=done < len(stage))
         product = torch.bmm(factor, product)
     return by_stack(product)
 
 
-def _polynomial(gram: Tensor, triple: Triple) -> Tensor:
-    """With a on the diagonal, the products that use it need no addend, which torch would first copy."""
+def _fill_gram(gram: Tensor, x: Tensor) -> None:
+    """x x^T is symmetric, so of a large one only strips from the diagonal on are multiplied, and then mirrored."""
+    side = x.shape[1]
+    strips = min(_MOST_STRIPS, gram.numel() // _ELEMENTS_PER_STRIP) if x.shape[2] >= _LEAST_MIRRORED_LENGTH else 1
+    if strips < 2:
+        torch.bmm(x, x.mT, out=gram)
+        return
+    height = -(-side // (strips * _TILE)) * _TILE
+    for start in range(0, side, height):
+        rows, below = slice(start, start + height), slice(start + height, None)
+        gram[:, rows, start:].baddbmm_(x[:, rows], x[:, start:].mT, beta=0)
+        gram[:, below, rows] = gram[:, rows, below].mT
+
+
+def _polynomial(gram: Tensor, triple: Triple, keeps_gram: bool) -> Tensor:
+    """a + b G + c G**2. torch copies a product's addend first, so the square is completed on the diagonals instead."""
     a, b, c = triple
-    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    polynomial.diagonal(0, 1, 2).add_(a)
+    if b * b >= 8 * abs(a * c):  # the completed square would be large beside a, and cancel its digits
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(0, 1, 2).add_(a)
+        return polynomial
+    diagonal = gram.diagonal(0, 1, 2)
+    kept = diagonal.clone() if keeps_gram else None
+    diagonal.add_(b / (2 * c))
+    polynomial = torch.empty_like(gram).baddbmm_(gram, gram, beta=0, alpha=c)
+    polynomial.diagonal(0, 1, 2).add_(a - b * b / (4 * c))
+    if kept is not None:
+        diagonal.copy_(kept)
     return polynomial

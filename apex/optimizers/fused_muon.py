@@ -159,7 +159,7 @@ class FusedMuon(FusedOptimizer):
             arithmetic.scale(gradients, step.grad_factor, skip=step.skip)
 
     def _update_batch(self, job: Job, batch: _Batch, recipe: Recipe, step: Step) -> None:
-        """Two passes of SGD's rule, with the iterations between them. A skipped step iterates on zeros."""
+        """Two passes of SGD's rule, with the iterations between them. A skipped step iterates on stale memory."""
         group, spread, rows = job.group, batch.spread, list(itertools.chain(*batch.stacks))
         grads, weights, companions, buffers = (
             column and [column[row] for row in rows] for column in job.operands.columns
@@ -173,10 +173,11 @@ class FusedMuon(FusedOptimizer):
         device_type = spread.mesh.device_type if spread else device.type
         dtype = newton_schulz.input_dtype(device_type, weights[0].dtype)
         shapes = [(len(stack), *weights[rows.index(stack[0])].shape) for stack in batch.stacks]
-        stacked = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
-        # Fed (1 - momentum) * gradient, the rule's buffer is Muon's. At a rate of -1 it adds its direction to zeros.
+        stacked = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+        # Fed (1 - momentum) * gradient, the rule's buffer is Muon's. At a rate of -1, and from no
+        # parameter, its result is its direction.
         update(
-            Operands([grads, _rows_of(stacked), None, buffers], [FIRST_STATE], describe, has_codes=self._has_codes),
+            Operands([grads, None, _rows_of(stacked), buffers], [FIRST_STATE], describe, has_codes=self._has_codes),
             rules.Sgd(momentum=group["momentum"], nesterov=bool(group["nesterov"]), is_new=False),
             step._replace(lr=-1.0, grad_factor=step.grad_factor * (1 - group["momentum"]), stochastic_param=False),
         )

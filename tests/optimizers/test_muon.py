@@ -98,12 +98,20 @@ def follow_reference(params, tolerance, layout=(), steps=3, **options):
         {"nesterov": False, "momentum": 0.5, "adjust_lr_fn": "match_rms_adamw", "max_grad_norm": 0.1},
         {"momentum": 0, "weight_decay": 0, "adjust_lr_fn": "spectral_unclamped", "ns_steps": 1},
         {"ns_coefficients": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)], "ns_steps": 9},
+        {"ns_coefficients": [(1.5, -0.5, 0), (1.5, -0.5, 1e-4)]},
         {"ns_steps": 0, "eps": 100.0},
     ],
     ids=str,
 )
 def test_follows_the_reference(device, backend, tolerance, options):
     follow_reference(make_params(device, shapes=SHAPES), tolerance, **options)
+
+
+@pytest.mark.kernels
+def test_gram_matrices_in_strips_follow_the_reference(device, tolerance, monkeypatch):
+    for name, value in {"_LEAST_MIRRORED_LENGTH": 1, "_ELEMENTS_PER_STRIP": 100, "_TILE": 2}.items():
+        monkeypatch.setattr(newton_schulz, name, value)
+    follow_reference(make_params(device, shapes=SHAPES), tolerance)
 
 
 def test_float64_stays_float64(device):
@@ -391,9 +399,9 @@ def test_refuses_a_group_that_lacks_its_rules_keys():
 
 
 def test_equal_shapes_share_their_products_in_bounded_batches(monkeypatch):
-    batches, usual = [], torch.baddbmm
+    batches, usual = [], newton_schulz._polynomial
     monkeypatch.setattr(
-        torch, "baddbmm", lambda *args, **kwargs: batches.append(len(args[0])) or usual(*args, **kwargs)
+        newton_schulz, "_polynomial", lambda *args, **kwargs: batches.append(len(args[0])) or usual(*args, **kwargs)
     )
     monkeypatch.setattr(newton_schulz, "BATCH_ELEMENTS", 4 * 24)
     params = make_params("cpu", shapes=[*[(4, 6)] * 6, (5, 4, 6)])
@@ -407,6 +415,15 @@ def test_equal_shapes_share_their_products_in_bounded_batches(monkeypatch):
 @pytest.mark.gpu
 def test_follows_the_reference_at_a_models_size():
     follow_reference(make_params("cuda", shapes=[(256, 1024), (1024, 256), (384, 512)] * 2), 0.02, steps=1)
+
+
+@pytest.mark.gpu
+def test_equals_torchs_at_a_size_that_takes_strips():
+    theirs = make_params("cuda", shapes=[(2000, 4200), (4200, 2000)] * 4)
+    ours, start, grads = clones(theirs), clones(theirs), random_grads(theirs)
+    take_step(torch.optim.Muon(theirs, lr=1.0, weight_decay=0), grads)
+    take_step(FusedMuon(ours, lr=1.0, weight_decay=0), grads)
+    assert_moved_alike(ours, theirs, start, 0.03)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 Their columns are the gradient, the parameter, the companion and the rule's state, which has at least one column.
 The companion is the parameter's int16 remainder, or a tensor that receives a copy of the result.
-The state of Adam and SGD may be in `codes`.
+An absent parameter counts as zeros. The state of Adam and SGD may be in `codes`.
 """
 
 import functools
@@ -86,7 +86,8 @@ def _has_remainder(row: Row) -> bool:
 def _propose(kind: Any, row: Row, scalars: Iterator[Scalar]) -> _Proposal:
     grad_factor, count = next(scalars), next(scalars)
     rule = kind(*itertools.islice(scalars, len(kind._fields)))
-    param, companion = widened(row[PARAM]), row[COMPANION]
+    companion = row[COMPANION]
+    param = torch.zeros_like(widened(companion)) if row[PARAM] is None else widened(row[PARAM])
     if companion is not None and _has_remainder(row):
         param = rounding.join(param, companion)
     grad = widened(row[GRAD], param) * grad_factor

@@ -130,6 +130,8 @@ struct PassDefaults {
   static constexpr int kUsualColumns = 0;
   // Tiles per GPU block where rows have only 16-bit columns, too few bytes to hide a long constructor behind.
   static constexpr int kNarrowTiles = 1;
+  // And where they have fp32 ones.
+  static constexpr int kWideTiles = 1;
   // A mask of the columns that it takes as codes.
   static constexpr int kCodedColumns = 0;
 };

@@ -56,11 +56,17 @@ inline bool is_narrow(const Row& row) {
 // The next slot says whether the row has just a pass's usual columns, all in bf16 or codes.
 constexpr int kUsualSlot = kAlignedSlot + 1;
 
-inline Row with_usual_mark(Row row, int usual_columns) {
+// A thread with eight neighbours has half as many scales to find: on an H100 that gains 3% of the floor.
+template <class Pass>
+constexpr bool kPairsPacks = Pass::kCodedColumns != 0;
+
+template <class Pass>
+Row with_usual_mark(Row row) {
   bool is_usual = static_cast<bool>(row.format[kAlignedSlot]);
   for (int column = 0; column < kMaxColumns; ++column) {
     const bool has_usual_format = row.format[column] == Format::kBFloat16 || row.format[column] == Format::kCodes;
-    is_usual &= usual_columns >> column & 1 ? row.data[column] && has_usual_format : !row.data[column];
+    is_usual &= Pass::kUsualColumns >> column & 1 ? row.data[column] && has_usual_format : !row.data[column];
+    is_usual &= !kPairsPacks<Pass> || reinterpret_cast<uintptr_t>(row.data[column]) % 16 == 0;
   }
   row.format[kUsualSlot] = static_cast<Format>(is_usual);
   return row;
@@ -119,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
         const Row usual = as_usual<Pass::kUsualColumns>(row);
 #pragma unroll 1
         for (; begin + kTileSize <= end; begin += kTileSize) {
-          Tile<Norm, Pass::kPacksPerThread, true> tile{usual, begin, kTileSize, totals};
+          Tile<Norm, Pass::kPacksPerThread, true, kPairsPacks<Pass>> tile{usual, begin, kTileSize, totals};
           pass(tile);
         }
       }
@@ -176,12 +182,12 @@ Status launch(const Row* rows, int64_t count, const Arguments& arguments, float*
     blocks.rows = static_cast<int32_t>(std::min<int64_t>(kRowsPerLaunch, count - blocks.first_row));
     int64_t elements = 0, narrow_elements = 0;
     for (int row = 0; row < blocks.rows; ++row) {
-      table.rows[row] = with_usual_mark(with_alignment(rows[blocks.first_row + row]), Pass::kUsualColumns);
+      table.rows[row] = with_usual_mark<Pass>(with_alignment(rows[blocks.first_row + row]));
       elements += table.rows[row].size;
       if (is_narrow(table.rows[row])) narrow_elements += table.rows[row].size;
     }
     // One tile per block where it can be: with four, Adam falls from 100% of the floor to 98% on an H100.
-    const int64_t most_tiles = 2 * narrow_elements > elements ? Pass::kNarrowTiles : 1;
+    const int64_t most_tiles = 2 * narrow_elements > elements ? Pass::kNarrowTiles : Pass::kWideTiles;
     const int64_t tiles = std::clamp<int64_t>(elements / (kTileSize * kFewestBlocks), 1, most_tiles);
     blocks.elements_per_block = kTileSize * std::max<int64_t>(tiles, ceil_div(elements, kTileSize * kMostBlocks));
     for (int row = 0; row < blocks.rows; ++row) {

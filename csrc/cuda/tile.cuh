@@ -12,10 +12,12 @@ constexpr int kThreads = 256;
 constexpr int kPackLanes = 4;
 
 // kPacked tiles are whole and aligned. The others go element by element, neighbouring threads taking neighbouring
-// elements, so a misaligned view is still coalesced.
-template <class Norm, int kPacks, bool kPacked>
+// elements, so a misaligned view is still coalesced. kPaired tiles, of bf16 and codes alone, take two packs an access.
+template <class Norm, int kPacks, bool kPacked, bool kPaired = false>
 struct Tile {
   static constexpr int kLanes = kPacks * kPackLanes;
+  static constexpr int kRun = kPaired ? 2 * kPackLanes : kPacked ? kPackLanes : 1;
+  static_assert(kLanes % kRun == 0 && (kPacked || !kPaired));
 
   // The bits as loaded: converting inside fetch() would make each column wait for the one before.
   struct Fetched {
@@ -44,14 +46,14 @@ struct Tile {
     }
   };
 
-  static constexpr int kRun = kPacked ? kPackLanes : 1;
   static constexpr int kThreadsPerCodeBlock = kCodeBlock / kRun;  // neighbours in one warp
 
   struct Codes {
-    uint32_t words[kLanes / kRun], scales[kLanes / kRun];
+    static constexpr int kPerWord = kPacked ? 4 : 1;
+    uint32_t words[kLanes / kPerWord], scales[kLanes / kRun];
 
     __device__ __forceinline__ uint32_t code(int lane) const {
-      return __byte_perm(words[lane / kRun], 0, 0x4440 + lane % kRun);
+      return __byte_perm(words[lane / kPerWord], 0, 0x4440 + lane % kPerWord);
     }
     __device__ __forceinline__ uint32_t scale(int lane) const { return scales[lane / kRun]; }
   };
@@ -62,9 +64,7 @@ struct Tile {
   float* totals;
 
   __device__ __forceinline__ static int offset(int lane) {
-    const int thread = static_cast<int>(threadIdx.x);
-    return kPacked ? (lane / kPackLanes * kThreads + thread) * kPackLanes + lane % kPackLanes
-                   : lane * kThreads + thread;
+    return (lane / kRun * kThreads + static_cast<int>(threadIdx.x)) * kRun + lane % kRun;
   }
 
   __device__ __forceinline__ bool holds(int lane) const { return kPacked || offset(lane) < count; }
@@ -79,10 +79,13 @@ struct Tile {
   template <class Word>
   __device__ __forceinline__ void load(int column, uint32_t (&words)[kLanes]) const {
     APEX_UNROLL
-    for (int lane = 0; lane < kLanes; lane += kPacked ? kPackLanes : 1) {
+    for (int lane = 0; lane < kLanes; lane += kRun) {
       const Word* source = address<Word>(column, lane);
       if constexpr (!kPacked) {
         if (holds(lane)) words[lane] = *source;
+      } else if constexpr (kPaired) {
+        const uint4 pair = *reinterpret_cast<const uint4*>(source);
+        words[lane] = pair.x, words[lane + 1] = pair.y, words[lane + 4] = pair.z, words[lane + 5] = pair.w;
       } else if constexpr (sizeof(Word) == 4) {
         const uint4 pack = *reinterpret_cast<const uint4*>(source);
         words[lane] = pack.x, words[lane + 1] = pack.y, words[lane + 2] = pack.z, words[lane + 3] = pack.w;
@@ -113,11 +116,18 @@ struct Tile {
   // One instruction rounds and packs a pair. A lone conversion runs on the slow unit that roots and reciprocals need.
   __device__ __forceinline__ void save_bfloat16_pairs(int column, const Lanes<kLanes>& lanes) const {
     APEX_UNROLL
-    for (int lane = 0; lane < kLanes; lane += kPackLanes) {
-      uint2 pack;
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pack.x) : "f"(lanes[lane + 1]), "f"(lanes[lane]));
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pack.y) : "f"(lanes[lane + 3]), "f"(lanes[lane + 2]));
-      __stwb(reinterpret_cast<uint2*>(address<uint16_t>(column, lane)), pack);
+    for (int lane = 0; lane < kLanes; lane += kRun) {
+      uint32_t words[kRun / 2];
+      APEX_UNROLL
+      for (int at = 0; at < kRun; at += 2) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[at / 2]) : "f"(lanes[lane + at + 1]), "f"(lanes[lane + at]));
+      }
+      uint16_t* target = address<uint16_t>(column, lane);
+      if constexpr (kPaired) {
+        __stwb(reinterpret_cast<uint4*>(target), make_uint4(words[0], words[1], words[2], words[3]));
+      } else {
+        __stwb(reinterpret_cast<uint2*>(target), make_uint2(words[0], words[1]));
+      }
     }
   }
 
@@ -170,7 +180,13 @@ struct Tile {
     for (int lane = 0; lane < kLanes; lane += kRun) {
       if (!holds(lane)) continue;
       const uint8_t* source = address<uint8_t>(column, lane);
-      codes.words[lane / kRun] = kPacked ? *reinterpret_cast<const uint32_t*>(source) : *source;
+      uint32_t* words = codes.words + lane / Codes::kPerWord;
+      if constexpr (kPaired) {
+        const uint2 pair = *reinterpret_cast<const uint2*>(source);
+        words[0] = pair.x, words[1] = pair.y;
+      } else {
+        words[0] = kPacked ? *reinterpret_cast<const uint32_t*>(source) : *source;
+      }
       codes.scales[lane / kRun] = *scale_address(column, lane);
     }
     return codes;
@@ -188,14 +204,19 @@ struct Tile {
     return word;
   }
 
+  __device__ __forceinline__ static uint32_t low_bytes(const uint32_t* four) {
+    return __byte_perm(__byte_perm(four[0], four[1], 0x40), __byte_perm(four[2], four[3], 0x40), 0x5410);
+  }
+
   // The new scale depends on what every thread of the block made of the old one, so all have read that.
   __device__ __forceinline__ void store_codes(int column, int lane, const uint32_t (&codes)[kRun],
                                               uint32_t scale) const {
     if (!holds(lane)) return;
     uint8_t* target = address<uint8_t>(column, lane);
-    if constexpr (kPacked) {
-      const uint32_t low = __byte_perm(codes[0], codes[1], 0x40), high = __byte_perm(codes[2], codes[3], 0x40);
-      *reinterpret_cast<uint32_t*>(target) = __byte_perm(low, high, 0x5410);
+    if constexpr (kPaired) {
+      *reinterpret_cast<uint2*>(target) = make_uint2(low_bytes(codes), low_bytes(codes + 4));
+    } else if constexpr (kPacked) {
+      *reinterpret_cast<uint32_t*>(target) = low_bytes(codes);
     } else {
       *target = static_cast<uint8_t>(codes[0]);
     }

@@ -122,14 +122,19 @@ def in_a_guarded_buffer(tensor, offset):
 @pytest.mark.parametrize(
     "rule", [rules.Adam.of((0.0, 0.1), EXACT_BETAS, 1e-8, True), rules.Sgd(0, 0, 0.75, 0.25, True, 0)]
 )
-@pytest.mark.parametrize(("dtype", "offset"), [(torch.bfloat16, 16), (torch.float32, 16), (torch.bfloat16, 1)])
-def test_kernels_write_the_portable_forms_bytes_and_no_others(rule, dtype, offset, device):
+@pytest.mark.parametrize(
+    ("dtype", "offset", "code_offset"),
+    [(torch.float32, 16, 4), *((torch.bfloat16, *offsets) for offsets in [(16, 16), (16, 4), (4, 16), (1, 4)])],
+)
+def test_kernels_write_the_portable_forms_bytes_and_no_others(rule, dtype, offset, code_offset, device):
     sizes, moments = [1, 31, 32, 33, 0, 1023, 2048, 6200, 33_000], 2 if isinstance(rule, rules.Adam) else 1
 
     def run(backend, device):
         torch.manual_seed(0)
         params = [in_a_guarded_buffer(torch.randn(size).to(device, dtype), offset) for size in sizes]
-        state = [[in_a_guarded_buffer(codes.zeros(size, device), 4) for size in sizes] for _ in range(moments)]
+        state = [
+            [in_a_guarded_buffer(codes.zeros(size, device), code_offset) for size in sizes] for _ in range(moments)
+        ]
         weights, *columns = ([view for view, _ in column] for column in (params, *state))
         with only_on(backend, device):
             for number, octaves in enumerate([0, 3, 40], 1):
@@ -140,7 +145,7 @@ def test_kernels_write_the_portable_forms_bytes_and_no_others(rule, dtype, offse
 
     (params, state), (portable_params, portable_state) = run("native", device), run("portable", "cpu")
     assert_equal(state, portable_state)
-    assert all((buffer[:4] == 7).all() and (buffer[-60:] == 7).all() for buffer in state)
+    assert all((buffer[:code_offset] == 7).all() and (buffer[code_offset - 64 :] == 7).all() for buffer in state)
     torch.testing.assert_close(
         params, portable_params, **({"rtol": 2**-6, "atol": 1e-3} if dtype.itemsize == 2 else {})
     )

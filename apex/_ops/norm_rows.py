@@ -15,7 +15,7 @@ from apex._ops.backend import as_output
 
 _forward_kernel = op.kernel(
     "norm_forward(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, Tensor(a!) y, Tensor(b!)? sum,"
-    " Tensor(c!) stats, int width, float eps, bool centered, float offset) -> ()"
+    " Tensor(c!) stats, int width, float eps, bool centered, float offset, Tensor(d!)? row_max=None) -> ()"
 )
 _backward_kernel = op.kernel(
     "norm_backward(Tensor dy, Tensor saved, Tensor stats, Tensor? weight, Tensor? bias, Tensor? dsum,"
@@ -66,9 +66,17 @@ def _wide(parameter: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor 
 
 
 def forward(
-    spec: Spec, x: Tensor, addend: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    spec: Spec,
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    row_max: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Returns y, x + addend in x's dtype (or None), and the stats."""
+    """Returns y, x + addend in x's dtype (or None), and the stats.
+
+    Any `row_max`, float32 [rows], is filled with each row's largest |y| as stored, or NaN if the row has one.
+    """
     shape, eps, centered, _, dtype, kernel = spec[:6]
     x = x.contiguous()
     if kernel and (size := x.numel()):
@@ -80,7 +88,7 @@ def forward(
         total = None
         if addend is not None:
             addend, total = addend.contiguous(), torch.empty_like(x)
-        _forward_kernel(x, addend, weight, bias, y, total, stats, width, eps, centered, offset)
+        _forward_kernel(x, addend, weight, bias, y, total, stats, width, eps, centered, offset, row_max)
         return y, total, stats
 
     total = None if addend is None else x + addend.contiguous()
@@ -94,7 +102,11 @@ def forward(
         rstd = torch.rsqrt(x.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
         y = x * rstd if weight is None else x * rstd * weight
         statistics = [rstd.flatten()]
-    return y if dtype == wide else y.to(dtype), None if total is None else as_output(total), torch.stack(statistics)
+    if dtype != wide:
+        y = y.to(dtype)
+    if row_max is not None:
+        row_max.copy_(y.detach().flatten(-len(shape)).abs().amax(-1).flatten() if y.numel() else 0)
+    return y, None if total is None else as_output(total), torch.stack(statistics)
 
 
 def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Tensor:

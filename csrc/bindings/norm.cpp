@@ -32,7 +32,8 @@ int64_t rows_of(const Tensor& matrix, int64_t width) {
 }
 
 void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, OptionalTensor bias, Tensor y,
-                  OptionalTensor sum, Tensor stats, int64_t width, double eps, bool centered, double offset) {
+                  OptionalTensor sum, Tensor stats, int64_t width, double eps, bool centered, double offset,
+                  OptionalTensor row_max) {
   STD_TORCH_CHECK(addend.has_value() == sum.has_value(), "apex: a norm takes `addend` and `sum` together");
   const RowBuffers buffers(x);
   const int64_t rows = rows_of(x, width), size = rows * width;
@@ -46,6 +47,7 @@ void norm_forward(Tensor x, OptionalTensor addend, OptionalTensor weight, Option
   args.y = typed<norm::Output>(buffers, "y", y, size);
   args.rstd = static_cast<float*>(buffers.of("stats", stats, centered ? 2 * rows : rows, DType::kFloat32));
   args.mean = centered ? args.rstd + rows : nullptr;
+  args.row_max = static_cast<float*>(buffers.of("row_max", row_max, rows, DType::kFloat32));
   args.eps = static_cast<float>(eps);
   if (rows > 0) launch_on(buffers.device(), [&](Stream stream) { return norm::forward(args, stream); });
 }

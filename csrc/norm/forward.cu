@@ -85,6 +85,20 @@ __device__ __forceinline__ void apply(Affine affine, Columns<kWidth> columns, Pi
   });
 }
 
+// The larger magnitude. Compared as integers, NaN is above infinity.
+struct Larger {
+  __device__ __forceinline__ float operator()(float a, float b) const {
+    return __int_as_float(max(__float_as_int(a) & INT32_MAX, __float_as_int(b) & INT32_MAX));
+  }
+};
+
+// Rounding keeps order, so only the largest value need be rounded.
+__device__ __forceinline__ void write_row_max(const Forward& args, int64_t row, float largest) {
+  largest = row_reduce(largest, Larger{}, 0.0f, 1);
+  if (threadIdx.x != 0 || row >= args.rows) return;
+  visit(args.y.dtype, [&](auto zero) { args.row_max[row] = widen(narrow<decltype(zero)>(largest)); });
+}
+
 // The hardware's estimate, refined by a Newton step unless it is 0 or infinite.
 __device__ __forceinline__ float inverse_root(float value) {
   const float estimate = rsqrtf(value), miss = fmaf(-value * estimate, estimate, 1.0f);
@@ -101,7 +115,7 @@ constexpr int kSingleBlocks = 2;
 // Kernels that fit 64 registers can hold a row twice as long.
 APEX_HD constexpr int max_threads(int access_width) { return access_width == 8 ? 2 * kMaxRowThreads : kMaxRowThreads; }
 
-template <class X, int kWidth, bool kTiled>
+template <class X, int kWidth, bool kTiled, bool kRowMax>
 __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
                                   !kTiled && kWidth == 1 ? kSingleBlocks : 1)
     forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int rows_ahead) {
@@ -110,7 +124,7 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
   const int last = kTiled ? plan.tiles - 1 : 0;
 
   // Moments are taken about a first estimate of the mean, so nothing cancels where the mean dwarfs the spread.
-  float pivot = 0.0f, rstd = 0.0f, shift = 0.0f;
+  float pivot = 0.0f, rstd = 0.0f, shift = 0.0f, largest = 0.0f;
   float2 moments = {0.0f, 0.0f};
   for (int step = 0; step <= 2 * last; ++step) {
     const Tile tile = tile_of_step<kTiled>(step, plan, exists ? args.width : 0);
@@ -142,12 +156,12 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
 
     if (step == last) {
       moments = row_reduce(moments, Sum{}, float2{0.0f, 0.0f}, 0);
-      if (!exists) return;
+      if (!kRowMax && !exists) return;
       const float correction = moments.x * per_column;
       const float variance = fmaf(-correction, correction, moments.y * per_column);
       rstd = inverse_root((variance < 0.0f ? 0.0f : variance) + args.eps);
       shift = args.mean ? -correction * rstd : 0.0f;
-      if (threadIdx.x == 0) {
+      if (threadIdx.x == 0 && (!kRowMax || exists)) {
         if (args.mean) args.mean[row] = pivot + correction;
         args.rstd[row] = rstd;
       }
@@ -163,8 +177,13 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
       for (float& value : held[p]) value = fmaf(value, rstd, shift);
       if (affine.weight) apply(affine, columns, held[p]);
       store_to(y, args.y.dtype, columns, held[p]);
+      if constexpr (kRowMax) {
+        APEX_UNROLL
+        for (int i = 0; i < kPieceSize; ++i) largest = Larger{}(largest, columns.has(i / kWidth) ? held[p][i] : 0.0f);
+      }
     }
   }
+  if constexpr (kRowMax) write_row_max(args, row, largest);
 }
 
 }  // namespace
@@ -178,8 +197,10 @@ Status forward(const Forward& args, Stream stream) {
   const int rows_ahead = plan.tiles > 1 ? 0 : prefetch_bytes / (static_cast<int>(args.width) * size_of(args.x.dtype));
   const auto kernel = dispatch(args.x.dtype, [&](auto zero) {
     using X = decltype(zero);
-    return dispatch_layout<X>(access, plan, [](auto width, auto tiled) {
-      return &forward_kernel<X, decltype(width)::value, decltype(tiled)::value>;
+    return dispatch_layout<X>(access, plan, [&](auto width, auto tiled) {
+      constexpr int kWidth = decltype(width)::value;
+      constexpr bool kTiled = decltype(tiled)::value;
+      return args.row_max ? &forward_kernel<X, kWidth, kTiled, true> : &forward_kernel<X, kWidth, kTiled, false>;
     });
   });
   kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(

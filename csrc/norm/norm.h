@@ -43,8 +43,9 @@ struct Forward {
   void* sum;
   Affine affine;
   Output y;
-  float* mean;  // [rows]; null for RMSNorm
-  float* rstd;  // [rows]
+  float* mean;     // [rows]; null for RMSNorm
+  float* rstd;     // [rows]
+  float* row_max;  // [rows], or null: the largest |y| as stored, or NaN if the row has one
   float eps;
 };
 

@@ -14,13 +14,14 @@ def _affine(weight, bias, width, offset):
 
 
 @stand_in
-def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered, offset):
+def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered, offset, row_max=None):
     gain, shift = _affine(weight, bias, width, offset)
     rows = x.numel() // width
     require((addend is None) == (total is None), "`addend` and `sum` together")
     check(rows * width, x=x, addend=addend, y=y)
     check(rows * width, x.dtype, sum=total)
     check((1 + centered) * rows, torch.float32, stats=stats)
+    check(rows, torch.float32, row_max=row_max)
     if addend is not None:
         write(total, x.float().flatten() + addend.float().flatten())
     x = read(x if total is None else total, rows, width)
@@ -28,6 +29,7 @@ def norm_forward(x, addend, weight, bias, y, total, stats, width, eps, centered,
     rstd = ((x - mean).square().mean(1, keepdim=True) + eps).rsqrt()
     write(y, (x - mean) * rstd * gain + shift)
     write(stats, torch.cat([rstd, mean]) if centered else rstd)
+    write(row_max, read(y, rows, width).abs().amax(1))
 
 
 @stand_in

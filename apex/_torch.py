@@ -544,6 +544,14 @@ addmm_relu = _private(
 )
 
 
+def _scales_its_product(scaled_mm: Any) -> bool:
+    a, scale = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.full((1, 1), 2.0)
+    return scaled_mm(a, a.t(), scale, scale, None, None, torch.bfloat16, False)[0, 0].item() == 64
+
+
+scaled_mm = _private("torch._scaled_mm", _scales_its_product)
+
+
 def _takes(leading: str, returns: int) -> Callable[[Any], bool]:
     """The check of an operator that only a GPU runs: the names of its leading arguments, and how much it returns."""
 

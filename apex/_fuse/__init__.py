@@ -1,13 +1,14 @@
 """`apex.fuse` and `apex.fusion_report`. The architecture page says how the parts fit."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 
 from apex._fuse import classes, heads, loss, peft, transformers
+from apex._fuse import fp8 as narrow
 from apex._fuse.patterns import experts
 from apex._fuse.plan import Plan, Verdict
 from apex._graphs import model as graphed
@@ -15,7 +16,15 @@ from apex._graphs import model as graphed
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def fuse(model: Model, *, keep_logits: bool = False, eval_logits: bool = True, graphs: bool = False) -> Model:
+def fuse(
+    model: Model,
+    *,
+    keep_logits: bool = False,
+    eval_logits: bool = True,
+    graphs: bool = False,
+    fp8: Literal["tensorwise", "rowwise"] | None = None,
+    fp8_exclude: str | Iterable[str] = (),
+) -> Model:
     """Swaps the modules that it recognises for fused forms, in place, and returns the model.
 
     Parameters, `state_dict` keys, hooks and `isinstance` answers stay as they were. `fusion_report` says what was
@@ -25,11 +34,17 @@ def fuse(model: Model, *, keep_logits: bool = False, eval_logits: bool = True, g
         keep_logits: leaves a language model's loss alone. The fused one returns no logits from a training step.
         eval_logits: False fuses the loss in evaluation too, in every call that has labels.
         graphs: on a GPU, replays the forward and backward of training calls as CUDA graphs.
+        fp8: runs the products of the linear layers that are large enough in FP8, with a scale for each tensor or
+            for each row. A later call without it turns FP8 off.
+        fp8_exclude: layers that stay wide. Each entry is one or more parts of a module's name, such as "down_proj" or
+            "layers.0", and may have `fnmatch`'s wildcards.
     """
     _check(model)
     if keep_logits and not eval_logits:
         raise ValueError("apex.fuse: keep_logits=True and eval_logits=False contradict each other; give one of them")
+    decisions = narrow.decide(model, fp8, fp8_exclude, graphs)
     graphed.disable(model)
+    narrow.mark(model, decisions)
     for _, module, verdict, head in list(_survey(model)):
         if verdict.form and not _is_swapped(module):
             (experts.swap if verdict.form == experts.NAME else classes.swap)(module)
@@ -99,7 +114,7 @@ def _is_swapped(module: nn.Module) -> bool:
 def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | None]]:
     """Each module's name, itself, its verdict, and for a hand-written language model the path of its head."""
     plan, modules = Plan(), dict(model.named_modules())
-    head = heads.find(model)
+    head, layers = heads.find(model), narrow.verdicts(model)
     owners = heads.owners(model, head) if head else {}
     for name, module in modules.items():
         if name in owners or loss.HEAD in vars(module) or (transformers.is_model(module) and loss.head_of(module)):
@@ -108,6 +123,8 @@ def _survey(model: nn.Module) -> Iterator[tuple[str, nn.Module, Verdict, str | N
             verdict = Verdict(None, loss.NO_HEAD if transformers.predicts_tokens(module) else None, True)
         elif head and not owners and module is model:
             verdict = Verdict(None, loss.NO_LOSS, True)
+        elif module in layers:
+            verdict = layers[module]
         elif transformers.is_experts(module):
             reason = experts.why_not_fused(module)
             verdict = Verdict(None if reason else experts.NAME, reason)

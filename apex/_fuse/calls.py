@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from apex import _torch
 from apex._fuse import guards, leaves, peft, program, transformers
-from apex._fuse.patterns import elementwise, linear, rotary, window
+from apex._fuse.patterns import elementwise, fp8, linear, rotary, window
 from apex._fuse.rewrite import rewritten
 from apex._fuse.tape import HANDLERS, Pending, Tape, pending_in
 from apex._ops import backend
@@ -83,6 +83,8 @@ class Calls(Tape):
                 return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"))
             if forward is _DROPOUT and functional.dropout in HANDLERS:
                 return elementwise.dropout(self, args[0], module.p, module.training, module.inplace)
+            if fp8.CHOICE in module.__dict__:
+                return fp8.record(self, args[0], *fp8.operands_of(module))
             if transformers.is_conv1d(forward):
                 return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"), True)
             if leaves.is_candidate(module) and (x := self.take(args[0])) is not None and x.ndim:

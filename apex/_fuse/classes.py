@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from apex import _torch
 from apex._fuse import calls, guards, leaves, loss, stack, transformers
-from apex._fuse.patterns import patches
+from apex._fuse.patterns import fp8, patches
 from apex._ops import backend
+
+_LINEAR = guards.stock_forward(nn.Linear)
 
 
 def is_swapped(module: nn.Module) -> bool:
@@ -23,8 +25,18 @@ def is_swapped(module: nn.Module) -> bool:
 
 
 def swap(module: Any) -> None:
+    _change_class(module, fused(module.__class__))
+
+
+def unswap(module: nn.Module) -> None:
+    """Under a later subclass, such as FSDP's, it stays swapped."""
+    if type(module) is fused(original := guards.original_of(type(module))):
+        _change_class(module, original)
+
+
+def _change_class(module: Any, cls: Any) -> None:
     kept = _kept_forwards(module)
-    module.__class__ = fused(module.__class__)
+    module.__class__ = cls
     vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
 
 
@@ -44,7 +56,12 @@ def _kept_forwards(module: nn.Module) -> list[str]:
 
 @functools.cache
 def fused(original: Any) -> type[nn.Module]:
+    is_linear = original.forward is _LINEAR or transformers.is_conv1d(original.forward)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_linear:
+            result = fp8.apply(self, *args, *kwargs.values()) if len(args) + len(kwargs) == 1 else NotImplemented
+            return original.forward(self, *args, **kwargs) if result is NotImplemented else result
         if has_head(self):
             if torch.compiler.is_compiling():
                 return loss.forward(original, self, args, kwargs)

@@ -8,7 +8,7 @@ from torch import nn
 
 from apex import _torch
 from apex._fuse import guards, transformers
-from apex._fuse.patterns import linear, lora
+from apex._fuse.patterns import fp8, linear, lora
 from apex._fuse.tape import Tape
 from apex._native import KERNEL_DTYPES
 
@@ -26,6 +26,7 @@ class _Parts(NamedTuple):
     weight: Any
     bias: Any
     is_transposed: bool
+    choice: Any  # the base layer's `fp8.CHOICE`, or None
     adapter: lora.Adapter | None  # None while it is disabled or merged
 
 
@@ -43,6 +44,8 @@ def record(tape: Tape, module: nn.Module, x: Any, may_skip: Callable[[nn.Module]
     if isinstance(parts, str):
         return NotImplemented
     if parts.adapter is None:
+        if parts.choice:
+            return fp8.record(tape, x, *parts[:4])
         return linear.record(tape, x, parts.weight, parts.bias, parts.is_transposed)
     if not (tape.autocast or _casts_input(module) or parts.adapter.a.dtype == parts.weight.dtype):
         return NotImplemented  # for torch's error
@@ -80,8 +83,11 @@ def _read(module: Any, may_skip: Callable[[nn.Module], bool]) -> _Parts | str:
         return reason
     children = _torch.children_of(module)
     base = children["base_layer"]
-    is_transposed = type(base).forward is not _LINEAR
-    if _torch.children_of(base) or (is_transposed and not transformers.is_conv1d(type(base).forward)):
+    forward, choice = type(base).forward, None
+    if forward is not _LINEAR:
+        forward, choice = guards.original_of(type(base)).forward, vars(base).get(fp8.CHOICE)
+    is_transposed = forward is not _LINEAR
+    if _torch.children_of(base) or (is_transposed and not transformers.is_conv1d(forward)):
         return f"its base layer is a {type(base).__name__}"
     if not may_skip(base):
         return _HOOKED
@@ -90,7 +96,7 @@ def _read(module: Any, may_skip: Callable[[nn.Module], bool]) -> _Parts | str:
     adapter = None if module.disable_adapters or module.merged else _active_adapter(module, children, may_skip)
     if isinstance(adapter, str):
         return adapter
-    return _Parts(_torch.tensor_of(base, "weight"), _torch.tensor_of(base, "bias"), is_transposed, adapter)
+    return _Parts(_torch.tensor_of(base, "weight"), _torch.tensor_of(base, "bias"), is_transposed, choice, adapter)
 
 
 def _active_adapter(module: Any, children: Any, may_skip: Callable[[nn.Module], bool]) -> lora.Adapter | str | None:

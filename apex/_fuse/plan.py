@@ -54,7 +54,7 @@ class Plan:
         if peft.owns(module):  # a wrapper of a model or a module, which has its own verdict
             return Verdict()
         parts = list(module.modules())[1:]
-        if not any(map(_is_linear, parts)) or _forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
+        if not any(map(is_linear, parts)) or _forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
             return Verdict()
         has_norm = any(map(self._is_norm, parts)) or bool(_names_in(module) & {"layer_norm", "rms_norm"})
         if self._calls_rotary(module):
@@ -127,15 +127,19 @@ def _dtype_of(module: nn.Module) -> torch.dtype:
     return next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or transformers.is_conv1d(type(module).forward)
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _is_conv1d(module)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return transformers.is_conv1d(guards.original_of(type(module)).forward)
 
 
 def _of_leaf(module: nn.Module) -> Verdict:
     if patches.is_embedding(module):
         return Verdict(patches.NAME)
     is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
-    if is_lazy or not leaves.is_candidate(module) or transformers.is_conv1d(type(module).forward):
+    if is_lazy or not leaves.is_candidate(module) or _is_conv1d(module):
         return Verdict()
     reasons = []
     for rank in (3, 4, 2):
@@ -177,16 +181,16 @@ class _DryRun(calls.Calls):
 
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Whatever a linear layer turns out to be, with hooks or adapters, what is around it can be fused."""
-        if sizes := _sizes_of(module):
+        if sizes := sizes_of(module):
             return linear.record(self, args[0], torch.empty(sizes, dtype=args[0].dtype, device="meta"), None)
         if "_hf_hook" in vars(module):
             return self.run_forward(module, args, kwargs)
         return super().call_module(module, args, kwargs)
 
 
-def _sizes_of(module: Any) -> tuple[int, int] | None:
+def sizes_of(module: Any) -> tuple[int, int] | None:
     """A linear layer's, as [out, in]."""
-    if transformers.is_conv1d(type(module).forward):
+    if _is_conv1d(module):
         return match.full_shape(module.weight)[::-1]  # type: ignore[return-value]
     sizes = getattr(module, "out_features", None), getattr(module, "in_features", None)
     is_layer = isinstance(module, nn.Linear) or hasattr(module, "base_layer")
@@ -194,7 +198,7 @@ def _sizes_of(module: Any) -> tuple[int, int] | None:
 
 
 def _of_mlp(module: nn.Module) -> Verdict:
-    widths = dict.fromkeys(sizes[1] for child in module.children() if (sizes := _sizes_of(child)))
+    widths = dict.fromkeys(sizes[1] for child in module.children() if (sizes := sizes_of(child)))
     verdicts = []
     for width in widths:
         training, evaluation = (_dry_run(module, width, is_training) for is_training in (True, False))
@@ -234,7 +238,7 @@ def _names_an_activation(module: nn.Module) -> bool:
     children = (child for child in module.children() if leaves.is_candidate(child) and not _torch.own_tensors(child))
     found = (leaves.identify(child, _Input(3), None) for child in children)
     is_named = _names_in(module) & {"relu", "silu", "gelu"} or any(isinstance(x, activation.Match) for x in found)
-    return bool(is_named) and any(map(_is_linear, module.children()))
+    return bool(is_named) and any(map(is_linear, module.children()))
 
 
 def _name_of_mlp(steps: list[Any]) -> Verdict:

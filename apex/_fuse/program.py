@@ -15,7 +15,7 @@ from torch import Tensor
 from apex import _torch
 from apex._fuse import guards
 from apex._fuse import tape as tapes
-from apex._fuse.patterns import elementwise, gated, linear, lora, norm, residual, rotary
+from apex._fuse.patterns import elementwise, fp8, gated, linear, lora, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
 from apex._ops import backend
 
@@ -26,6 +26,7 @@ _RULES = (
     gated.find,
     lora.stack,
     linear.take_in_neighbours,
+    fp8.join,
 )
 
 
@@ -64,7 +65,6 @@ class Program:
             graph = Graph(nodes, {*in_use, *(node.outputs[0] for node in idle)})
             graph.prune()
         made = {slot for node in graph.nodes for slot in node.outputs}
-        self.size = 1 + max(made, default=0)
         self.postponed: dict[int, Node] = {}
         if sum(node.step.gain for node in graph.nodes) < 1:
             self.after, graph.nodes = graph.nodes, []
@@ -75,7 +75,8 @@ class Program:
             for rule in _RULES:
                 rule(graph)
                 graph.prune()
-        self.nodes = graph.nodes
+        made.update(graph.added)
+        self.nodes, self.size, self._room = graph.nodes, graph.size, [None] * len(graph.added)
         self.inputs = sorted({slot for node in self.nodes for slot in node.inputs} - made - {0})
         self.outputs = sorted(graph.exposed & made) if self.nodes else []
         # Whatever reads such an input later reads this output instead, so that its gradient is summed in a kernel.
@@ -99,6 +100,7 @@ class Program:
         self.plan = functools.cache(self._plan)
 
     def forward(self, values: list[Any], saves: list[Values] | None) -> None:
+        values += self._room
         if self._casts:
             sources = [values[slot] for slot, _ in self._casts]
             copies = [torch.empty_like(values[slot], dtype=dtype) for slot, dtype in self._casts]

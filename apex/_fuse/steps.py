@@ -59,6 +59,14 @@ class Graph:
 
     def __init__(self, nodes: list[Node], exposed: set[int]) -> None:
         self.nodes, self.exposed = nodes, exposed
+        self.size = 1 + max((slot for node in nodes for slot in node.outputs), default=0)
+        self.added: list[int] = []
+
+    def new_slot(self) -> int:
+        """For a value that one step passes to another, and that was never recorded."""
+        self.added.append(self.size)
+        self.size += 1
+        return self.size - 1
 
     def of_kind(self, kind: type) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.step, kind)]

@@ -248,9 +248,9 @@ def _portable_with_sum(spec: Spec, x: Tensor, addend: Tensor, *affine: Any) -> t
 
 
 def _forward_with_sum(
-    spec: Spec, x: Tensor, addend: Tensor, weight: Tensor | None, bias: Tensor | None
+    spec: Spec, x: Tensor, addend: Tensor, weight: Tensor | None, bias: Tensor | None, row_max: Tensor | None = None
 ) -> tuple[Any, op.Saved]:
-    y, total, stats = norm_rows.forward(spec, x, addend, weight, bias)
+    y, total, stats = norm_rows.forward(spec, x, addend, weight, bias, row_max)
     return (y, total), (total, stats, weight, bias)
 
 

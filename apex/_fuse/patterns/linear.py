@@ -29,6 +29,10 @@ class Layer(Step):
     before: Gated | None
     parameter_dtypes: tuple[torch.dtype | None, ...]
 
+    def takes_as_stored(self, parameter: int) -> bool:
+        """Whether the parameter in this place needs no copy in `dtype`."""
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class Linear(Layer):
@@ -62,7 +66,7 @@ class Linear(Layer):
         (x, weight, up, kept), (grad,), (weight_dtype, bias_dtype) = saved, grads, self.parameter_dtypes
         grad_x = grad_up = grad_weight = grad_bias = None
         if self.after or wanted[2] or grad.dtype != self.dtype:
-            grad, grad_bias = self._backward_after(grad, kept, bias_dtype if wanted[2] else None)
+            grad, grad_bias = self.backward_after(grad, kept, bias_dtype if wanted[2] else None)
         matrix, rows = weight.t() if self.is_transposed else weight, grad.flatten(0, -2)
         if self.before:
             grad_x, grad_up, x = gated.backward(rows.mm(matrix), x, up, self.before.spec, wanted[1], True)
@@ -74,7 +78,7 @@ class Linear(Layer):
             grad_weight = weight_gradient(rows, x.flatten(0, -2), weight_dtype, self.is_transposed)
         return grad_x, grad_weight, grad_bias, grad_up
 
-    def _backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    def backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         if isinstance(self.after, Dropout):
             return dense_passes.backward(grad, self.dtype, bias_dtype, mask=kept, scale=self.after.scale)
         kind = self.after.kind if self.after else activation.NONE
@@ -143,8 +147,8 @@ def parameter_casts(graph: Graph) -> list[tuple[int, torch.dtype]]:
     return [
         (slot, node.step.dtype)
         for node in graph.of_kind(Layer)
-        for slot, dtype in zip(node.inputs[1:], node.step.parameter_dtypes, strict=False)
-        if slot and dtype != node.step.dtype
+        for at, (slot, dtype) in enumerate(zip(node.inputs[1:], node.step.parameter_dtypes, strict=False))
+        if slot and dtype != node.step.dtype and not node.step.takes_as_stored(at)
     ]
 
 

@@ -3,11 +3,12 @@
 With the thin V = s·xAᵀ and U = s·dy·B, the gradients are dB = dyᵀV, dA = Uᵀx and dx = UA + dy·W. All operands have the
 base layer's dtype, so x is never widened, and the GEMMs write wider adapters' gradients in fp32. Each thin product is
 written first and the large one adds to it, since that GEMM has bandwidth to spare. Layers that share x stack their A.
+A base layer in FP8 writes its product first, since that GEMM cannot add.
 """
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,10 +17,11 @@ from torch.nn import functional
 
 from apex._fuse.patterns import linear
 from apex._fuse.patterns.elementwise import Dropout, cast_slot
+from apex._fuse.patterns.fp8 import is_rowwise
 from apex._fuse.patterns.gated import Gated
 from apex._fuse.steps import Graph, Node, Values, step
 from apex._fuse.tape import Tape
-from apex._ops import dense_passes, gated, wide_product
+from apex._ops import dense_passes, fp8, fp8_casts, gated, wide_product
 
 _WEIGHT, _BIAS, _A, _B, _EACH = range(5)  # a layer's parameters, and their count
 
@@ -42,11 +44,15 @@ class Adapted(linear.Layer):
     is_transposed: bool  # W is [in, out]
     scale: float
     dropout: Dropout | None  # of a single layer
+    narrow: fp8.Spec | None = None  # if the base layers run in FP8
     before: Gated | None = None
 
     @property
     def draws(self) -> bool:
         return self.dropout is not None
+
+    def takes_as_stored(self, parameter: int) -> bool:
+        return self.narrow is not None and parameter % _EACH == _WEIGHT
 
     def portable(self, inputs: Sequence[Any], saved: Values | None) -> Values:
         (x,) = self.before.portable((inputs[0], inputs[-1]), None) if self.before else inputs[:1]
@@ -63,22 +69,30 @@ class Adapted(linear.Layer):
         up = others[-1] if self.before else None
         x = gated.forward(first, up, self.before.spec) if self.before else first
         dropped = rows = x.flatten(0, -2)
-        leading, mask = x.shape[:-1], None
+        leading, mask, maxima = x.shape[:-1], None, None
         if self.dropout:
             (dropped,), (mask,) = self.dropout.forward(x)
             dropped = dropped.flatten(0, -2)
         a = torch.cat(all_a) if len(all_a) > 1 else all_a[0]
         v = rows.new_empty(rows.shape[0], a.shape[0]).addmm_(dropped, a.t(), beta=0, alpha=self.scale)
-        outputs = [
-            functional.linear(part, b, bias)
-            .addmm_(rows, weight if self.is_transposed else weight.t())
-            .view(*leading, b.shape[0])
-            for weight, bias, b, part in zip(weights, biases, all_b, self._parts(v, 1), strict=True)
-        ]
-        return tuple(outputs), (first, up, a, v, *weights, *all_b, mask)
+        if self.narrow:
+            narrow = fp8_casts.cast((rows,), self.narrow.of_input(True, False))
+            products, maxima = fp8.forward(self.narrow, narrow, weights, biases)
+            outputs = [
+                y.addmm_(part, b.t()).view(*leading, b.shape[0])
+                for y, b, part in zip(products, all_b, self._parts(v, 1), strict=True)
+            ]
+        else:
+            outputs = [
+                functional.linear(part, b, bias)
+                .addmm_(rows, weight if self.is_transposed else weight.t())
+                .view(*leading, b.shape[0])
+                for weight, bias, b, part in zip(weights, biases, all_b, self._parts(v, 1), strict=True)
+            ]
+        return tuple(outputs), (first, up, a, v, maxima, *weights, *all_b, mask)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
-        x, up, a, v, *matrices, mask = saved
+        x, up, a, v, maxima, *matrices, mask = saved
         count, dtypes, wants = len(self.ranks), self.parameter_dtypes, wanted[1:]
         results: list[Any] = [None] * len(dtypes)
         u, terms = torch.empty_like(v), {}
@@ -97,10 +111,21 @@ class Adapted(linear.Layer):
             terms[at] = dy, matrices[layer].t() if self.is_transposed else matrices[layer]
 
         grad_x = grad_up = None
-        if wanted[0] or (self.before and wanted[-1]):
-            total = self._through_adapters(u, a, mask, so_far)
-            for dy, weight in terms.values():
-                total.addmm_(dy, weight)
+        wants_x, spec = wanted[0] or (self.before is not None and wanted[-1]), self.narrow
+        if spec:
+            weights, wants_weights = matrices[:count], any(wants[at + _WEIGHT] for at in terms)
+            if wants_x or wants_weights:
+                narrow = fp8_casts.cast(self._all_of(terms, v, matrices), spec.of_gradient(wants_x, wants_weights))
+        if wants_x:
+            if spec:
+                total = fp8.input_gradient(spec, narrow, weights, maxima)
+                total = self._through_adapters(
+                    u, a, mask, total if so_far is None else total.add_(so_far.flatten(0, -2))
+                )
+            else:
+                total = self._through_adapters(u, a, mask, so_far)
+                for dy, weight in terms.values():
+                    total.addmm_(dy, weight)
             if self.before:
                 grad_x, grad_up, x = gated.backward(total, x, up, self.before.spec, True, True)
             else:
@@ -109,8 +134,12 @@ class Adapted(linear.Layer):
             x = gated.forward(x, up, self.before.spec)
 
         rows = x.flatten(0, -2)
+        if spec and wants_weights:
+            whole = fp8.weight_gradients(spec, narrow, fp8_casts.cast((rows,), spec.of_input(False, True)), weights)
         for at, (dy, _) in terms.items():
-            if wants[at + _WEIGHT]:
+            if wants[at + _WEIGHT] and spec:
+                results[at + _WEIGHT] = whole[at // _EACH]
+            elif wants[at + _WEIGHT]:
                 results[at + _WEIGHT] = linear.weight_gradient(dy, rows, dtypes[at + _WEIGHT], self.is_transposed)
         if trained := [at for at in terms if wants[at + _A]]:
             dropped = rows if mask is None else self._masked(rows, mask, False)
@@ -118,6 +147,13 @@ class Adapted(linear.Layer):
             for at in trained:
                 results[at + _A] = parts[at // _EACH]
         return grad_x, *results, grad_up
+
+    def _all_of(self, terms: dict[int, Any], v: Tensor, matrices: Sequence[Tensor]) -> list[Tensor]:
+        """Each layer's dy, with zeros for a result that was not used."""
+        return [
+            terms[layer * _EACH][0] if layer * _EACH in terms else v.new_zeros(v.shape[0], b.shape[0])
+            for layer, b in enumerate(matrices[len(self.ranks) :])
+        ]
 
     def _through_adapters(self, u: Tensor, a: Tensor, mask: Tensor | None, so_far: Tensor | None) -> Tensor:
         """The rows of x's gradient, but for the base layers' shares."""
@@ -138,7 +174,7 @@ class Adapted(linear.Layer):
         return stacked.split_with_sizes(self.ranks, dim) if len(self.ranks) > 1 else (stacked,)
 
 
-def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool, adapter: Adapter) -> Any:
+def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool, choice: Any, adapter: Adapter) -> Any:
     a, b, scale, rate = adapter
     if (x := tape.take(x)) is None or not (tape.serves(a) and tape.serves(b)):
         return NotImplemented
@@ -146,6 +182,8 @@ def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool, adap
     layer = base and _layer(base, x.shape, shape, a.shape, a.dtype, b.shape, b.dtype, scale, rate, tape.autocast)
     if layer is None:
         return NotImplemented
+    if choice and (rowwise := is_rowwise(choice, x, weight)) is not None:
+        layer = _in_fp8(layer, rowwise)
     inputs = (cast_slot(tape, x, layer.dtype), *map(tape.constant, (weight, bias, a, b)))
     return tape.record(layer, inputs, shape, layer.dtype)
 
@@ -164,12 +202,21 @@ def _layer(
     return step(Adapted, base.dtype, dtypes, (a[0],), base.is_transposed, scale, dropout)
 
 
+@functools.lru_cache(maxsize=1024)
+def _in_fp8(layer: Adapted, rowwise: bool) -> Adapted:
+    return replace(layer, narrow=fp8.Spec(rowwise, layer.dtype, layer.is_transposed))
+
+
 def stack(graph: Graph) -> None:
     """Joins the layers that read one input. With dropout each adapter has an input of its own."""
     firsts: dict[Any, Node] = {}
     for node in graph.of_kind(Adapted):
         own = node.step
-        key = (node.inputs[0], own.is_transposed, own.scale, own.parameter_dtypes[_A])
+        key: Any = (node.inputs[0], own.is_transposed, own.scale, own.parameter_dtypes[_A], own.narrow)
+        if own.narrow:  # one cast takes a few weights, of one dtype
+            key += (own.parameter_dtypes[_WEIGHT],)
+            if key in firsts and len(firsts[key].outputs) == fp8_casts.MOST_PARTS:
+                del firsts[key]
         if not own.dropout and (first := firsts.setdefault(key, node)) is not node:
             dtypes = first.step.parameter_dtypes + own.parameter_dtypes
             first.change(parameter_dtypes=dtypes, ranks=first.step.ranks + own.ranks)

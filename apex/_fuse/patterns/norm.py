@@ -183,10 +183,12 @@ class Norm(Step):
         y = norm.NORM(self.spec, x.permute(order) if order else x, weight, bias)
         return (y.permute(inverse(order)) if order else y,)
 
-    def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Values, Values]:
+    def forward(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, row_max: Tensor | None = None
+    ) -> tuple[Values, Values]:
         if order := self._order(x):
             x = x.permute(order)
-        y, _, stats = norm_rows.forward(self.spec, x, None, weight, bias)
+        y, _, stats = norm_rows.forward(self.spec, x, None, weight, bias, row_max)
         return (y.permute(inverse(order)) if order else y,), (x, stats, weight, bias, order)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:

@@ -1,0 +1,63 @@
+// Casts of a matrix to FP8, in the two layouts that GEMMs read.
+//
+// A value is stored in units of its scale, which formats.h derives from a maximum: the whole matrix's, or with
+// `rowwise` that of the value's row in one layout and of its column in the other. One pass finds the maxima and a
+// second casts. A gated activation and its gradients are computed in both, so they never exist in a wide dtype.
+//
+// Widths are multiples of kAlignment, and every address is aligned to 16 bytes.
+#pragma once
+
+#include "core/activation.h"
+#include "core/dtype.h"
+#include "core/launch.h"
+
+namespace apex::fp8 {
+
+constexpr int kAlignment = 16;
+constexpr int kMostParts = 3;
+
+struct Target {
+  int64_t rows, columns;
+  bool rowwise, is_e5m2;
+  float* maxima;         // one, or with `rowwise` the columns' and then the rows'
+  uint8_t* by_rows;      // [rows, columns], or null
+  float* row_scales;     // with `by_rows`: one, or one per row
+  uint8_t* by_columns;   // [columns, padded_rows()], or null
+  float* column_scales;  // likewise
+
+  APEX_HD int64_t padded_rows() const { return ceil_div(rows, kAlignment) * kAlignment; }  // with zeros
+  APEX_HD int64_t count_of_maxima() const { return rowwise ? columns + rows : 1; }
+};
+
+// A contiguous matrix, and where it lies in the target. A row other than 0 is a multiple of kAlignment.
+struct Part {
+  const void* data;
+  int64_t rows, columns, row, column;
+};
+
+struct Parts {
+  DType dtype;
+  int count;
+  Part each[kMostParts];
+  bool is_measured;         // the target's maxima are already filled
+  const float* row_maxima;  // without `rowwise`, they spare the first pass; or null
+};
+
+// Of csrc/gated/gated.h.
+struct Gated {
+  DType dtype;
+  Activation activation;
+  int64_t rows, columns, stride;  // of the gate and of the value
+  const void* gate;
+  const void* up;
+};
+
+Status cast(const Parts& parts, const Target& target, Stream stream);
+
+Status cast_gated(const Gated& gated, const Target& product, Stream stream);
+
+// The two gradients lie side by side. The product is cast by columns only, with the maxima that `cast_gated` left.
+Status cast_gated_gradients(const Gated& gated, const void* grad, bool gate_last, const Target& gradients,
+                            const Target& product, Stream stream);
+
+}  // namespace apex::fp8

@@ -1,0 +1,169 @@
+"""The casts against the float64 reference, bit for bit."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+from torch.testing import assert_close
+
+from apex._ops import activation, fp8_casts, gated
+from apex._ops.fp8_casts import E4M3, E5M2, Form
+from tests.fp8.support import native_calls
+from tests.op_contract import KERNEL_DTYPES, error_of, misaligned
+from tests.reference.fp8 import quantised
+
+pytestmark = pytest.mark.kernels
+both_recipes = pytest.mark.parametrize("rowwise", [False, True], ids=["tensorwise", "rowwise"])
+both_formats = pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=["e4m3", "e5m2"])
+
+
+def values_of(cast):
+    layouts = (cast.by_rows, cast.row_scales), (cast.by_columns, cast.column_scales)
+    return [None if data is None else data.double() * scales.double() for data, scales in layouts]
+
+
+def expected_of(matrix, form):
+    layouts = (matrix, form.by_rows), (functional.pad(matrix.t(), (0, -len(matrix) % 16)), form.by_columns)
+    return [quantised(each, form.rowwise, form.dtype) if is_made else None for each, is_made in layouts]
+
+
+def assert_exact(cast, matrix, form):
+    assert_close(values_of(cast), expected_of(matrix, form), rtol=0, atol=0, equal_nan=True)
+
+
+def spread(rows, columns, device, dtype=torch.float32):
+    """Rows and columns of very different sizes."""
+    values = torch.randn(rows, columns) * (2 * torch.randn(rows, 1)).exp() * torch.randn(columns).exp()
+    return values.clamp(-6e4, 6e4).to(device, dtype)
+
+
+def test_any_sizes_and_forms(device):
+    layouts = st.sampled_from([(True, True), (True, False), (False, True)])
+    forms = st.builds(lambda *a: Form(*a[:2], *a[2]), st.booleans(), st.sampled_from([E4M3, E5M2]), layouts)
+    sizes = st.lists(st.integers(1, 19).map(lambda size: 16 * size), min_size=1, max_size=3)
+
+    @given(st.integers(1, 300), sizes, st.booleans(), st.sampled_from(KERNEL_DTYPES), forms)
+    def check(other, sizes, stacked, dtype, form):
+        shapes = [(size, other + -other % 16) if stacked else (other, size) for size in sizes]
+        parts = [spread(*shape, device, dtype) for shape in shapes]
+        cast = fp8_casts.cast(parts, form, stacked)
+        assert_exact(cast, whole := torch.cat(parts, 0 if stacked else 1), form)
+        other_form = form._replace(by_rows=not form.by_rows, by_columns=True)
+        assert_exact(fp8_casts.cast(parts, other_form, stacked, cast.maxima), whole, other_form)
+
+    check()
+
+
+@both_recipes
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("shape", [(1, 16), (128, 128), (129, 144), (383, 400)])
+def test_edges_of_tiles(device, rowwise, dtype, shape):
+    x, form = spread(*shape, device, dtype), Form(rowwise, E4M3, True, True)
+    assert_exact(fp8_casts.cast([x], form), x, form)
+
+
+@both_recipes
+@both_formats
+def test_every_finite_bf16(device, rowwise, dtype):
+    x = torch.arange(1 << 16, device=device).short().view(torch.bfloat16).nan_to_num(0, 0, 0).view(16, -1)
+    form = Form(rowwise, dtype, True, True)
+    assert_exact(fp8_casts.cast([x], form), x, form)
+
+
+@both_recipes
+@pytest.mark.parametrize("size", [0.0, 1e-42, 1e-30, 448.0, 448.001, 3e38])
+def test_extremes_stay_finite(device, rowwise, size):
+    x, form = spread(20, 32, device), Form(rowwise, E4M3, True, True)
+    x = x / x.abs().max() * size
+    cast = fp8_casts.cast([x], form)
+    assert_exact(cast, x, form)
+    assert all(each.isfinite().all() for each in values_of(cast))
+
+
+@both_recipes
+@both_formats
+@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
+def test_inf_and_nan_stay_visible(device, rowwise, dtype, bad):
+    x, form = spread(150, 160, device, torch.bfloat16), Form(rowwise, dtype, True, True)
+    x[140, 7] = bad
+    cast = fp8_casts.cast([x], form)
+    assert_exact(cast, x, form)
+    assert values_of(cast)[0][140].isnan().all()
+
+
+def test_layouts_of_the_input(device):
+    x, form = spread(24, 64, device, torch.bfloat16), Form(True, E4M3, True, True)
+    for each in (misaligned(x), x.t().contiguous().t(), x[:, 16:48], x[:1].expand(5, -1), x.view(2, 3, 4, 64)):
+        assert_exact(fp8_casts.cast([each], form), each.flatten(0, -2), form)
+
+
+@pytest.mark.parametrize("rows", [1, 1025, 9000])
+def test_given_the_rows_maxima(device, rows):
+    x, form = spread(rows, 16, device), Form(False, E4M3, True, True)
+    assert_exact(fp8_casts.cast([x], form, row_maxima=x.abs().amax(1)), x, form)
+    x[-1, 0] = torch.nan
+    assert fp8_casts.cast([x], form, row_maxima=x.abs().amax(1)).row_scales.isnan().all()
+
+
+@both_recipes
+@pytest.mark.parametrize(
+    ("dtype", "kind", "is_halved", "gate_last", "shape"),
+    [
+        (torch.bfloat16, activation.SILU, False, False, (259, 272)),
+        (torch.bfloat16, activation.GELU_TANH, False, True, (128, 128)),
+        (torch.float16, activation.GELU_ERF, True, False, (37, 144)),
+        (torch.float32, activation.SILU, True, True, (130, 48)),
+        (torch.float32, activation.RELU, False, False, (64, 16)),
+        (torch.float16, activation.SIGMOID, False, False, (33, 80)),
+    ],
+)
+def test_gated(kernel_device, rowwise, dtype, kind, is_halved, gate_last, shape):
+    gate, up, grad = (
+        torch.randn(shape, device=kernel_device).to(dtype),
+        *(spread(*shape, kernel_device, dtype) for _ in "ab"),
+    )
+    wide = [each.double().requires_grad_() for each in (gate, up)]
+    product = activation.portable(wide[0], kind) * wide[1]
+    order = slice(None, None, -1 if gate_last else 1)
+    gradients = torch.cat(torch.autograd.grad(product, wide, grad.double())[order], 1)
+    inputs = (torch.cat([gate, up][order], 1), None) if is_halved else (gate, up)
+    spec, form = gated.Spec(kind, gate_last), Form(rowwise, E4M3, True, True)
+    forward = fp8_casts.cast_gated(*inputs, spec, form)
+    casts = [(forward, product, form)]
+    for by_columns, wants_product in ((True, True), (False, True), (True, False)):
+        of_grads = Form(rowwise, E4M3 if rowwise else E5M2, True, by_columns)
+        grads, again = fp8_casts.cast_gated_gradients(grad, *inputs, spec, of_grads, forward.maxima, wants_product)
+        casts += [(grads, gradients, of_grads), (again, product, Form(rowwise, E4M3, False, wants_product))]
+    for cast, exact, form in casts:
+        for ours, expected in zip(values_of(cast), expected_of(exact.detach(), form), strict=True):
+            assert (ours is None) == (expected is None)
+            if ours is not None:  # fp32 may fall on the other side of a tie
+                assert (ours != expected).double().mean() < 5e-3
+                assert error_of(ours, expected) < 0.01
+
+
+def test_native_ops_refuse_operands_that_do_not_fit(kernel_device):
+    x, spec, form = torch.randn(32, 32, device=kernel_device), gated.Spec(activation.SILU), Form(True, E4M3, True, True)
+
+    def job():
+        fp8_casts.cast([x, x, x], form)
+        fp8_casts.cast([x], form._replace(rowwise=False), row_maxima=x.abs().amax(1))
+        fp8_casts.cast_gated_gradients(x, x, x, spec, form, fp8_casts.cast_gated(x, x, spec, form).maxima, True)
+
+    for name, args in native_calls(job):
+        for at, arg in enumerate(args):
+            if isinstance(arg, torch.Tensor):
+                with pytest.raises(RuntimeError):
+                    getattr(torch.ops.apex, name)(*args[:at], arg[1:], *args[at + 1 :])
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_more_than_two_billion_elements():
+    x = torch.randn(1 << 10, 1 << 14, device="cuda", dtype=torch.bfloat16).repeat(129, 1)
+    cast = fp8_casts.cast([x], form := Form(True, E4M3, True, True))
+    tail = cast._replace(
+        by_rows=cast.by_rows[-1024:], row_scales=cast.row_scales[-1024:], by_columns=cast.by_columns[:, -1024:]
+    )
+    assert_exact(tail, x[:1024], form)

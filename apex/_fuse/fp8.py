@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import textwrap
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import nn
 from apex import _torch
 from apex._fuse import classes, fp8_costs, guards, heads, loss, peft, transformers
 from apex._fuse.patterns.fp8 import CHOICE
-from apex._fuse.plan import Verdict, is_linear, sizes_of
+from apex._fuse.plan import Verdict, forward_of, is_linear, sizes_of
 from apex._native import KERNEL_DTYPES
 from apex._ops.fp8_casts import ALIGNMENT, MOST_PARTS
 
@@ -58,6 +59,10 @@ def decide(model: nn.Module, recipe: Any, exclude: Any, has_graphs: bool) -> Dec
             max(host, fp8_costs.tokens_to_gain(width, features, recipe, is_trained)) for is_trained in (True, False)
         ]
         decisions |= dict.fromkeys(group, (recipe, *least) if min(least) < math.inf else "it is too small to gain")
+    if not any(isinstance(decision, tuple) for decision in decisions.values()):
+        warnings.warn(
+            f"apex.fuse: despite fp8={recipe!r}, no layer runs in FP8; apex.fusion_report says why", stacklevel=3
+        )
     return decisions
 
 
@@ -144,7 +149,7 @@ def _roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _obstacle(layer: Any) -> str | None:
-    forward = guards.original_of(type(layer)).forward
+    forward = forward_of(layer)
     if not (forward is _LINEAR or transformers.is_conv1d(forward)) or _torch.children_of(layer):
         return "it is no plain linear layer"
     weight = layer.weight
@@ -164,7 +169,7 @@ def _groups(model: nn.Module, layers: set[nn.Module]) -> Iterator[list[nn.Module
         bases = {key: getattr(child, "base_layer", child) for key, child in children.items()}
         if sum(base in left for base in bases.values()) < 2:
             continue
-        for names in _called_alike(inspect.unwrap(guards.original_of(type(parent)).forward)):
+        for names in _called_alike(inspect.unwrap(forward_of(parent))):
             by_width = collections.defaultdict(list)
             for layer in dict.fromkeys(bases.get(name) for name in names):
                 if layer in left:

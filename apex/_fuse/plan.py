@@ -54,7 +54,7 @@ class Plan:
         if peft.owns(module):  # a wrapper of a model or a module, which has its own verdict
             return Verdict()
         parts = list(module.modules())[1:]
-        if not any(map(is_linear, parts)) or _forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
+        if not any(map(is_linear, parts)) or forward_of(module) is nn.Module.forward or self._has_many_blocks(module):
             return Verdict()
         has_norm = any(map(self._is_norm, parts)) or bool(_names_in(module) & {"layer_norm", "rms_norm"})
         if self._calls_rotary(module):
@@ -64,7 +64,7 @@ class Plan:
             if has_norm and verdict.form is None and _has_sum(module):
                 verdict = Verdict("block")
         # A decorator, such as autocast's, may be the obstacle.
-        copies = map(rewritten, (inspect.unwrap(_forward_of(module)), _forward_of(module)))
+        copies = map(rewritten, (inspect.unwrap(forward_of(module)), forward_of(module)))
         reason = next((copy for copy in copies if isinstance(copy, str)), None)
         if reason and (verdict.form or _names_an_activation(module)):
             return Verdict(obstacle=f"its forward {reason}")
@@ -81,13 +81,13 @@ class Plan:
         return any(self.verdict(item).form == "block" for part in lists for item in part if item is not None)
 
     def _calls_rotary(self, module: nn.Module) -> bool:
-        forward = inspect.unwrap(_forward_of(module))
+        forward = inspect.unwrap(forward_of(module))
         if forward not in self._rotaries:
             self._rotaries[forward] = any(map(rotary.is_rotary, _helpers_of(forward)))
         return self._rotaries[forward]
 
 
-def _forward_of(module: nn.Module) -> Any:
+def forward_of(module: nn.Module) -> Any:
     return guards.original_of(class_without_graphs(type(module))).forward
 
 
@@ -106,14 +106,14 @@ def _contents_of(value: Any) -> list[Any]:
 
 def _names_in(module: nn.Module) -> set[str]:
     """Of the globals and attributes that its forward and that one's helpers use."""
-    forward = inspect.unwrap(_forward_of(module))
+    forward = inspect.unwrap(forward_of(module))
     codes = (getattr(function, "__code__", None) for function in (forward, *_helpers_of(forward)))
     return {name for code in codes if code for name in code.co_names}
 
 
 def _has_sum(module: nn.Module) -> bool:
     """Whether the code of the module or of a part could make a residual sum."""
-    return any(_adds(inspect.unwrap(_forward_of(part))) for part in module.modules() if _torch.children_of(part))
+    return any(_adds(inspect.unwrap(forward_of(part))) for part in module.modules() if _torch.children_of(part))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -211,7 +211,7 @@ def _dry_run(module: nn.Module, width: int, is_training: bool) -> Verdict:
     tape, stand_in, forward = (
         _DryRun(),
         object.__new__(guards.original_of(type(module))),
-        rewritten(inspect.unwrap(_forward_of(module))),
+        rewritten(inspect.unwrap(forward_of(module))),
     )
     vars(stand_in).update(vars(module), training=is_training)
     x = tape.pending(tape.constant(...), (*match.FREE_SIZES[:2], width), _dtype_of(module))

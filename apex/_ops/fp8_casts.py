@@ -102,11 +102,11 @@ def portable(matrix: Tensor, form: Form, maxima: Tensor | None = None) -> Cast:
         sizes = matrix.abs()
         maxima = torch.cat([sizes.amax(0), sizes.amax(1)]) if form.rowwise else sizes.amax().view(1)
     of_columns, of_rows = (maxima[:columns], maxima[columns:]) if form.rowwise else (maxima, maxima)
-    by_rows = _quantised(matrix, of_rows, form.dtype) if form.by_rows else (None, None)
-    if not form.by_columns:
-        return Cast(maxima, *by_rows, None, None)
-    transposed = functional.pad(matrix.t(), (0, -rows % ALIGNMENT))
-    return Cast(maxima, *by_rows, *_quantised(transposed, of_columns, form.dtype))
+    by_rows: Any = _quantised(matrix, of_rows, form.dtype) if form.by_rows else (None, None)
+    by_columns: Any = (None, None)
+    if form.by_columns:
+        by_columns = _quantised(functional.pad(matrix.t(), (0, -rows % ALIGNMENT)), of_columns, form.dtype)
+    return Cast(maxima, *by_rows, *by_columns)
 
 
 def _quantised(matrix: Tensor, maxima: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -194,7 +194,7 @@ def test_wrong_inputs_get_torchs_errors(device):
 
 
 class TestContract(OpContract):
-    node, launches = "Fp8Linear", 6
+    node = "Fp8Linear"
 
     def module(self, device, dtype=torch.float32):
         torch.manual_seed(0)

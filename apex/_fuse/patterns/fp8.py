@@ -82,7 +82,8 @@ class Scaled(linear.Layer):
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
         shape, x, up, of_x, by_columns, column_scales, of_weights, *rest = saved
-        spec, count, results = self.spec, len(self.layers), [None] * len(wanted)
+        spec, count = self.spec, len(self.layers)
+        results: list[Any] = [None] * len(wanted)
         weights, narrow = rest[:count], Cast(of_x, None, None, by_columns, column_scales)
         wants_x, wants_weights = wanted[0] or (self.before is not None and wanted[-1]), wanted[1]
         grad = next((each for each in grads if type(each) is Cast), None)
@@ -189,7 +190,7 @@ def operands_of(module: nn.Module) -> tuple[Any, Any, bool, Any]:
 
 def apply(module: nn.Module, x: Any) -> Any:
     """A chosen layer outside any tape. NotImplemented where its own code is to run, if only for torch's error."""
-    if CHOICE not in vars(module):
+    if CHOICE not in vars(module) or _torch.children_of(module):
         return NotImplemented
     weight, bias, is_transposed, choice = operands_of(module)
     if not isinstance(x, Tensor) or not backend.takes_function(x, weight, bias) or x.is_nested or x.dim() < 2:

@@ -35,12 +35,12 @@ def casts(recipe: str) -> Iterator[tuple[str, int, measure.Job]]:
         yield f"{size}, transposed", 3 * x.numel(), functools.partial(cast, one, maxima=maxima)
     for shape in PRODUCTS:
         (gate, up, grad), size = (_random(*shape) for _ in range(3)), "×".join(map(str, shape))
-        forward = functools.partial(fp8_casts.cast_gated, gate, up, kind, spec.of_input(True, False))
+        forward = functools.partial(fp8_casts.cast_gated, gate, up, kind, not spec.rowwise)
         arguments = grad, gate, up, kind, spec.of_gradient(True, True), forward().maxima, True
-        yield f"{size}, SwiGLU", 9 * gate.numel(), forward
+        yield f"{size}, SwiGLU", 5 * gate.numel(), forward
         yield (
             f"{size}, SwiGLU's backward",
-            17 * gate.numel(),
+            (17 if spec.rowwise else 13) * gate.numel(),
             functools.partial(fp8_casts.cast_gated_gradients, *arguments),
         )
 

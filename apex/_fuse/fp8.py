@@ -52,11 +52,13 @@ def decide(model: nn.Module, recipe: Any, exclude: Any, has_graphs: bool) -> Dec
         if reason := "fp8_exclude names it" if name in excluded else roles.get(layer) or _obstacle(layer):
             decisions[layer] = reason
     free = set(layers.values()) - decisions.keys()
-    host = 0 if has_graphs else fp8_costs.tokens_to_hide_host([math.prod(_sizes_of(layer)) for layer in free])
+    sizes = [math.prod(_sizes_of(layer)) for layer in free]
+    hosts = {is_trained: fp8_costs.tokens_to_hide_host(sizes, is_trained) for is_trained in (True, False)}
     for group in _groups(model, free):
         width, features = _sizes_of(group[0])[1], sum(_sizes_of(layer)[0] for layer in group)
         least = [
-            max(host, fp8_costs.tokens_to_gain(width, features, recipe, is_trained)) for is_trained in (True, False)
+            max(0 if has_graphs else host, fp8_costs.tokens_to_gain(width, features, recipe, is_trained))
+            for is_trained, host in hosts.items()
         ]
         decisions |= dict.fromkeys(group, (recipe, *least) if min(least) < math.inf else "it is too small to gain")
     if not any(isinstance(decision, tuple) for decision in decisions.values()):

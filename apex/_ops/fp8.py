@@ -34,6 +34,8 @@ class Spec(NamedTuple):
 def forward(spec: Spec, x: Cast, weights: Sequence[Tensor], biases: Sequence[Any]) -> tuple[list[Tensor], Tensor]:
     """Each layer's rows, in memory of their own, and the weights' maxima."""
     maxima, matrix, scales = _cast_weights(spec, weights, not spec.is_transposed, None)
+    if x.row_scales.shape[0] > 1 and not spec.rowwise:  # a gated activation's; the GEMM takes no mix
+        scales = scales.expand(matrix.shape[0], 1).contiguous()
     matrices, all_scales = [matrix], [scales] * len(weights)
     if len(weights) > 1:
         sizes = _sizes_of(spec, weights)

@@ -25,10 +25,12 @@ _cast_kernel = op.kernel(
     "fp8_cast(Tensor first, Tensor? second, Tensor? third, bool stacked, Tensor? row_maxima, bool is_measured,"
     f" {_TARGET}) -> ()"
 )
-_gated_kernel = op.kernel(f"fp8_cast_gated({_GATED}, {_TARGET}) -> ()")
+_gated_kernel = op.kernel(
+    f"fp8_cast_gated({_GATED}, Tensor(a!) by_rows, Tensor(b!) row_scales, Tensor(c!)? bounds) -> ()"
+)
 _gradients_kernel = op.kernel(
-    f"fp8_cast_gated_gradients({_GATED}, Tensor grad, Tensor product_maxima, Tensor(f!)? product,"
-    f" Tensor(g!)? product_scales, {_TARGET}) -> ()"
+    f"fp8_cast_gated_gradients({_GATED}, Tensor grad, Tensor? bounds, Tensor(f!) product_maxima, Tensor(g!)? product,"
+    f" Tensor(h!)? product_scales, {_TARGET}) -> ()"
 )
 
 
@@ -44,7 +46,7 @@ class Form(NamedTuple):
 class Cast(NamedTuple):
     """A layout times its scales, which are [its rows, 1] or [1, 1], gives the values. None where it was not made."""
 
-    maxima: Tensor
+    maxima: Any
     by_rows: Any
     row_scales: Any
     by_columns: Any  # the transpose, with zeros up to a multiple of 16 columns
@@ -74,24 +76,30 @@ def cast(
     return result
 
 
-def cast_gated(first: Tensor, up: Tensor | None, spec: gated.Spec, form: Form) -> Cast:
-    """Of a gated activation's product. Like the next function, it is for tensors that the kernels serve."""
-    result = _allocate(first, *_sizes_of_product(first, up), form, None)
-    _gated_kernel(_aligned(first), _aligned(up), *spec, form.rowwise, *result)
-    return result
+def cast_gated(first: Tensor, up: Tensor | None, spec: gated.Spec, wants_bounds: bool) -> Cast:
+    """A gated activation's product by rows, each with its own scale. Its `maxima` are any bounds, [rows, 2].
+
+    Like the next function, it is for tensors that the kernels serve.
+    """
+    rows, columns = _sizes_of_product(first, up)
+    by_rows, scales = first.new_empty(rows, columns, dtype=E4M3), first.new_empty(rows, 1, dtype=torch.float32)
+    bounds = scales.new_empty(rows, 2) if wants_bounds else None
+    _gated_kernel(_aligned(first), _aligned(up), *spec, by_rows, scales, bounds)
+    return Cast(bounds, by_rows, scales, None, None)
 
 
 def cast_gated_gradients(
-    grad: Tensor, first: Tensor, up: Tensor | None, spec: gated.Spec, form: Form, maxima: Tensor, wants_product: bool
+    grad: Tensor, first: Tensor, up: Tensor | None, spec: gated.Spec, form: Form, bounds: Any, wants_product: bool
 ) -> tuple[Cast, Cast]:
     """The gate's and the value's gradients side by side, in `spec`'s order, and any product again by columns.
 
-    `maxima` are those of `cast_gated`.
+    It takes the bounds from `cast_gated` exactly if it is not `rowwise`.
     """
     rows, columns = _sizes_of_product(first, up)
     result = _allocate(first, rows, 2 * columns, form, None)
-    product = _allocate(first, rows, columns, Form(form.rowwise, E4M3, False, wants_product), maxima)
-    _gradients_kernel(_aligned(first), _aligned(up), *spec, _aligned(grad), maxima, *product[3:], form.rowwise, *result)
+    product = _allocate(first, rows, columns, Form(form.rowwise, E4M3, False, wants_product), None)
+    inputs = _aligned(first), _aligned(up), *spec, _aligned(grad), bounds
+    _gradients_kernel(*inputs, product.maxima, product.by_columns, product.column_scales, form.rowwise, *result)
     return result, product
 
 

@@ -88,28 +88,38 @@ fp8::Gated gated_of(const Operands& operands, const Tensor& first, const Optiona
   return gated;
 }
 
-void fp8_cast_gated(Tensor first, Optional up, int64_t activation, bool gate_last, bool rowwise, Tensor maxima,
-                    Optional by_rows, Optional row_scales, Optional by_columns, Optional column_scales) {
+fp8::Bounds* bounds_of(const Operands& operands, const Optional& bounds, int64_t rows) {
+  return static_cast<fp8::Bounds*>(bounds ? aligned(operands, *bounds, "bounds", 2 * rows, ScalarType::Float)
+                                          : nullptr);
+}
+
+void fp8_cast_gated(Tensor first, Optional up, int64_t activation, bool gate_last, Tensor by_rows, Tensor row_scales,
+                    Optional bounds) {
   const Operands operands("fp8_cast_gated", first);
   const auto gated = gated_of(operands, first, up, activation, gate_last);
-  const auto product =
-      target_of(operands, gated.rows, gated.columns, rowwise, maxima, by_rows, row_scales, by_columns, column_scales);
-  launch_on(operands.device(), [&](Stream stream) { return fp8::cast_gated(gated, product, stream); });
+  void* product = aligned(operands, by_rows, "by_rows", gated.rows * gated.columns, ScalarType::Float8_e4m3fn);
+  float* scales = operands.floats(row_scales, "row_scales", gated.rows);
+  fp8::Bounds* of_rows = bounds_of(operands, bounds, gated.rows);
+  launch_on(operands.device(), [&](Stream stream) {
+    return fp8::cast_gated(gated, static_cast<uint8_t*>(product), scales, of_rows, stream);
+  });
 }
 
 void fp8_cast_gated_gradients(Tensor first, Optional up, int64_t activation, bool gate_last, Tensor grad,
-                              Tensor product_maxima, Optional product, Optional product_scales, bool rowwise,
-                              Tensor maxima, Optional by_rows, Optional row_scales, Optional by_columns,
+                              Optional bounds, Tensor product_maxima, Optional product, Optional product_scales,
+                              bool rowwise, Tensor maxima, Optional by_rows, Optional row_scales, Optional by_columns,
                               Optional column_scales) {
   const Operands operands("fp8_cast_gated_gradients", first);
+  operands.require(rowwise != bounds.has_value(), "bounds exactly if it is not rowwise");
   const auto gated = gated_of(operands, first, up, activation, gate_last);
   const int64_t rows = gated.rows, columns = gated.columns;
   const void* of_product = aligned(operands, grad, "grad", rows * columns, first.scalar_type());
+  const fp8::Bounds* of_rows = bounds_of(operands, bounds, rows);
   const auto gradients =
       target_of(operands, rows, 2 * columns, rowwise, maxima, by_rows, row_scales, by_columns, column_scales);
   const auto again = target_of(operands, rows, columns, rowwise, product_maxima, {}, {}, product, product_scales);
   launch_on(operands.device(), [&](Stream stream) {
-    return fp8::cast_gated_gradients(gated, of_product, gate_last, gradients, again, stream);
+    return fp8::cast_gated_gradients(gated, of_product, gate_last, of_rows, gradients, again, stream);
   });
 }
 

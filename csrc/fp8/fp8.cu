@@ -15,7 +15,8 @@ using namespace cuda;
 constexpr int kSide = kTile / kRun, kThreads = kSide * kSide, kSteps = kTile / kSide;
 constexpr int kWordsPerRow = kTile / 4;
 
-// Of magnitudes. Their bits are ordered as they are, with NaN above all, so a NaN is kept and any order gives one result.
+// Of magnitudes. Their bits are ordered as they are, with NaN above all, so a NaN is kept and any order gives one
+// result.
 struct Larger {
   __device__ __forceinline__ float operator()(float a, float b) const {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -24,6 +25,10 @@ struct Larger {
 #else
     return __uint_as_float(max(__float_as_uint(a) & kNanBits, __float_as_uint(b) & kNanBits));
 #endif
+  }
+
+  __device__ __forceinline__ float2 operator()(float2 a, float2 b) const {
+    return {(*this)(a.x, b.x), (*this)(a.y, b.y)};
   }
 };
 
@@ -78,10 +83,11 @@ __device__ __forceinline__ void for_each_run(const Source& source, const Tile& t
   }
 }
 
-__global__ void __launch_bounds__(kThreads) clear_kernel(float* maxima, int64_t count) {
+__global__ void __launch_bounds__(kThreads) clear_kernel(const Target first, const Target second) {
   admit_next_kernel();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index < count) maxima[index] = 0.0f;
+  if (index < first.count_of_maxima()) first.maxima[index] = 0.0f;
+  if (second.maxima && index < second.count_of_maxima()) second.maxima[index] = 0.0f;
 }
 
 constexpr int kGatherThreads = 1024;
@@ -90,7 +96,8 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const float* row
   admit_next_kernel();
   float largest = 0.0f;
 #pragma unroll 8
-  for (int64_t row = threadIdx.x; row < rows; row += kGatherThreads) largest = Larger{}(largest, fabsf(row_maxima[row]));
+  for (int64_t row = threadIdx.x; row < rows; row += kGatherThreads)
+    largest = Larger{}(largest, fabsf(row_maxima[row]));
   largest = block_reduce(largest, Larger{}, 0.0f);
   if (threadIdx.x == 0) *maximum = largest;
 }
@@ -98,37 +105,45 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const float* row
 // It follows clear_kernel, which is not chained, so the source is ready and only the maxima must be waited for.
 // It walks backwards: L2 holds the end of what was just written, and then the start for the cast.
 template <class Source, bool kRowwise>
-__global__ void __launch_bounds__(kThreads, Source::kResident) measure_kernel(const Source source, const Target target) {
-  constexpr int kMeasured = Source::kMeasured;
+__global__ void __launch_bounds__(kThreads, Source::kResident)
+    measure_kernel(const Source source, const Target first, const Target second) {
+  constexpr int kOutputs = Source::kOutputs, kInFirst = Source::kInFirst;
   constexpr Larger larger;
   admit_next_kernel();
   const Tile tile = source.tile(gridDim.x - 1 - blockIdx.x);
   if constexpr (!kRowwise) {
-    float largest = 0.0f;
+    float of_first = 0.0f, of_second = 0.0f;
     for_each_run(source, tile, [&](int, int, const auto& values) {
       APEX_UNROLL
-      for (int i = 0; i < kMeasured * kRun; ++i) largest = larger(largest, fabsf(values[i / kRun][i % kRun]));
+      for (int i = 0; i < kOutputs * kRun; ++i) {
+        float& largest = i / kRun < kInFirst ? of_first : of_second;
+        largest = larger(largest, fabsf(values[i / kRun][i % kRun]));
+      }
     });
-    largest = block_reduce(largest, larger, 0.0f);
+    of_first = block_reduce(of_first, larger, 0.0f);
+    if constexpr (kOutputs > kInFirst) of_second = block_reduce(of_second, larger, 0.0f);
     await_previous_kernel();
-    if (threadIdx.x == 0) raise_to(target.maxima, largest);
+    if (threadIdx.x == 0) raise_to(first.maxima, of_first);
+    if (threadIdx.x == 0 && kOutputs > kInFirst) raise_to(second.maxima, of_second);
   } else {
     __shared__ float of_rows[kTile][kSide + 1];
-    __shared__ Vector<float, kRun> __align__(16) of_columns[kMeasured][kSide][kSide];
+    __shared__ __align__(16) float of_columns[kOutputs][kSide][kTile];
     const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
-    float of_column[kMeasured][kRun] = {};
+    float of_column[kOutputs][kRun] = {};
     for_each_run(source, tile, [&](int, int row, const auto& values) {
       float of_row = 0.0f;
       APEX_UNROLL
-      for (int i = 0; i < kMeasured * kRun; ++i) {
+      for (int i = 0; i < kOutputs * kRun; ++i) {
         const float magnitude = fabsf(values[i / kRun][i % kRun]);
-        of_row = larger(of_row, magnitude);
+        if (i / kRun < kInFirst) of_row = larger(of_row, magnitude);
         of_column[i / kRun][i % kRun] = larger(of_column[i / kRun][i % kRun], magnitude);
       }
       of_rows[row][x] = of_row;
     });
     APEX_UNROLL
-    for (int output = 0; output < kMeasured; ++output) of_columns[output][y][x] = Vector<float, kRun>::of(of_column[output]);
+    for (int output = 0; output < kOutputs; ++output) {
+      Vector<float, kRun>::of(of_column[output]).store(&of_columns[output][y][x * kRun]);
+    }
     __syncthreads();
     await_previous_kernel();
     const int at = threadIdx.x % kTile;
@@ -136,16 +151,14 @@ __global__ void __launch_bounds__(kThreads, Source::kResident) measure_kernel(co
       float largest = 0.0f;
       APEX_UNROLL
       for (int i = 0; i < kSide; ++i) largest = larger(largest, of_rows[at][i]);
-      if (at < tile.rows) raise_to(target.maxima + target.columns + tile.row + at, largest);
+      if (at < tile.rows) raise_to(first.maxima + first.columns + tile.row + at, largest);
     } else if (at < tile.columns) {
       APEX_UNROLL
-      for (int output = 0; output < kMeasured; ++output) {
+      for (int output = 0; output < kOutputs; ++output) {
         float largest = 0.0f;
         APEX_UNROLL
-        for (int i = 0; i < kSide; ++i) {
-          largest = larger(largest, __uint_as_float(of_columns[output][i][at / kRun].words[at % kRun]));
-        }
-        raise_to(target.maxima + source.shift_of(output) + tile.column + at, largest);
+        for (int i = 0; i < kSide; ++i) largest = larger(largest, of_columns[output][i][at]);
+        raise_to((output < kInFirst ? first : second).maxima + source.shift_of(output) + tile.column + at, largest);
       }
     }
   }
@@ -176,12 +189,12 @@ __device__ __forceinline__ void write_columns(const uint32_t (&staged)[kTile][kW
 template <class Source, bool kRowwise>
 __global__ void __launch_bounds__(kThreads, Source::kResident)
     cast_kernel(const Source source, const Target first, const Target second) {
-  constexpr int kOutputs = Source::kOutputs, kMeasured = Source::kMeasured, kFactors = kRowwise ? kRun : 1;
+  constexpr int kOutputs = Source::kOutputs, kInFirst = Source::kInFirst, kFactors = kRowwise ? kRun : 1;
   __shared__ __align__(16) uint32_t staged[kOutputs][kTile][kWordsPerRow];
   const Tile tile = source.tile(blockIdx.x);
   const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
   const bool has_columns = x * kRun < tile.columns;
-  const auto target_of = [&](int output) -> const Target& { return output < kMeasured ? first : second; };
+  const auto target_of = [&](int output) -> const Target& { return output < kInFirst ? first : second; };
   const auto column_of = [&](int output) { return source.shift_of(output) + tile.column + x * kRun; };
   await_previous_kernel();
 
@@ -214,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     APEX_UNROLL
     for (int output = 0; output < kOutputs; ++output) {
       const Target& target = target_of(output);
-      const bool by_rows = output < kMeasured && target.by_rows;
+      const bool by_rows = output < kInFirst && target.by_rows;
       uint2 bytes = {};
       if (by_rows) {
         bytes = encode_run(values[output], target.is_e5m2, [&](int) { return of_row; });
@@ -240,44 +253,112 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
   }
 }
 
-template <class Source>
-Status launch(const Source& source, bool measures, const Target& first, const Target& second, Stream stream) {
-  const int64_t tiles = source.tiles();
-  if (tiles > INT32_MAX) return {"the matrix has too many elements for one launch; split the batch"};
-  const dim3 grid(static_cast<unsigned>(tiles));
-  if (measures) {
-    const int64_t count = first.count_of_maxima();
-    const auto blocks = static_cast<unsigned>(ceil_div(count, kThreads));
-    clear_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(first.maxima, count);
-    const auto kernel = first.rowwise ? measure_kernel<Source, true> : measure_kernel<Source, false>;
-    launch_chained(kernel, grid, kThreads, 0, stream, source, first);
+// A block takes a row, and each thread holds kHeld runs of it. What a row has beyond those is computed twice.
+constexpr int kHeld = 4, kMostRowThreads = 1024;
+
+template <class T>
+__global__ void __launch_bounds__(kMostRowThreads)
+    gated_kernel(const Gated gated, uint8_t* by_rows, float* scales, Bounds* bounds) {
+  constexpr int kInFlight = sizeof(T) == 2 ? kHeld : 1;
+  constexpr Larger larger;
+  const int64_t row = gridDim.x - 1 - blockIdx.x;
+  const int first = threadIdx.x * kRun, step = blockDim.x * kRun, columns = static_cast<int>(gated.columns);
+  const auto load = [&](int column) { return GatedRun<T>::load(gated, row * gated.stride + column); };
+  float held[kHeld][kRun], values[kRun];
+  float2 largest = {0.0f, 0.0f};
+  const auto compute = [&](const GatedRun<T>& run, float (&into)[kRun]) {
+    run.for_each(gated.activation, [&](int i, float product, float by_gate, float by_value) {
+      into[i] = product;
+      largest = larger(largest, {fabsf(product), larger(fabsf(by_gate), fabsf(by_value))});
+    });
+  };
+  for (int at = first + kHeld * step; at < columns; at += step) compute(load(at), values);
+  APEX_UNROLL
+  for (int done = 0; done < kHeld; done += kInFlight) {
+    GatedRun<T> loaded[kInFlight] = {};
+    APEX_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (const int at = first + (done + i) * step; at < columns) loaded[i] = load(at);
+    }
+    APEX_UNROLL
+    for (int i = 0; i < kInFlight; ++i) compute(loaded[i], held[done + i]);
   }
+  largest = block_reduce(largest, larger, float2{0.0f, 0.0f});
+  const float scale = scale_for(largest.x, false), factor = reciprocal_of(scale);
+  if (threadIdx.x == 0) scales[row] = scale;
+  if (threadIdx.x == 0 && bounds) bounds[row] = {largest.x, largest.y};
+  const auto write = [&](int at, const float (&run)[kRun]) {
+    *reinterpret_cast<uint2*>(by_rows + row * columns + at) = encode_run(run, false, [&](int) { return factor; });
+  };
+  APEX_UNROLL
+  for (int i = 0; i < kHeld; ++i) {
+    if (first + i * step < columns) write(first + i * step, held[i]);
+  }
+  for (int at = first + kHeld * step; at < columns; at += step) {
+    compute(load(at), values);
+    write(at, values);
+  }
+}
+
+constexpr Status kTooLarge = {"the matrix is too large for one launch; split the batch"};
+
+template <bool kRowwise, class Source>
+void launch_measure(const Source& source, const Target& first, const Target& second, Stream stream) {
+  const auto blocks = static_cast<unsigned>(ceil_div(first.count_of_maxima(), kThreads));  // the second has fewer
+  clear_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(first, second);
+  const auto tiles = static_cast<unsigned>(source.tiles());
+  launch_chained(measure_kernel<Source, kRowwise>, tiles, kThreads, 0, stream, source, first, second);
+}
+
+template <class Source>
+Status launch_cast(const Source& source, const Target& first, const Target& second, Stream stream) {
   const auto kernel = first.rowwise ? cast_kernel<Source, true> : cast_kernel<Source, false>;
-  launch_chained(kernel, grid, kThreads, 0, stream, source, first, second);
+  launch_chained(kernel, static_cast<unsigned>(source.tiles()), kThreads, 0, stream, source, first, second);
   return last_launch();
 }
 
 }  // namespace
 
 Status cast(const Parts& parts, const Target& target, Stream stream) {
-  if (parts.row_maxima) {
-    gather_kernel<<<1, kGatherThreads, 0, static_cast<cudaStream_t>(stream)>>>(parts.row_maxima, target.rows,
-                                                                               target.maxima);
-  }
   return dispatch(parts.dtype, [&](auto zero) {
-    return launch(PlainSource<decltype(zero)>{parts}, !parts.is_measured && !parts.row_maxima, target, {}, stream);
+    const PlainSource<decltype(zero)> source = {parts};
+    if (source.tiles() > INT32_MAX) return kTooLarge;
+    if (parts.row_maxima) {
+      gather_kernel<<<1, kGatherThreads, 0, static_cast<cudaStream_t>(stream)>>>(parts.row_maxima, target.rows,
+                                                                                 target.maxima);
+    } else if (!parts.is_measured && target.rowwise) {
+      launch_measure<true>(source, target, {}, stream);
+    } else if (!parts.is_measured) {
+      launch_measure<false>(source, target, {}, stream);
+    }
+    return launch_cast(source, target, {}, stream);
   });
 }
 
-Status cast_gated(const Gated& gated, const Target& product, Stream stream) {
-  return dispatch(gated.dtype,
-                  [&](auto zero) { return launch(GatedSource<decltype(zero)>{gated}, true, product, {}, stream); });
+Status cast_gated(const Gated& gated, uint8_t* by_rows, float* scales, Bounds* bounds, Stream stream) {
+  if (gated.rows > INT32_MAX || gated.columns > INT32_MAX / 2) return kTooLarge;
+  const int64_t wanted = ceil_div(gated.columns, kHeld * kRun * kWarpSize) * kWarpSize;
+  const auto threads = static_cast<unsigned>(wanted < kMostRowThreads ? wanted : kMostRowThreads);
+  dispatch(gated.dtype, [&](auto zero) {
+    gated_kernel<decltype(zero)><<<static_cast<unsigned>(gated.rows), threads, 0, static_cast<cudaStream_t>(stream)>>>(
+        gated, by_rows, scales, bounds);
+  });
+  return last_launch();
 }
 
-Status cast_gated_gradients(const Gated& gated, const void* grad, bool gate_last, const Target& gradients,
-                            const Target& product, Stream stream) {
+Status cast_gated_gradients(const Gated& gated, const void* grad, bool gate_last, const Bounds* bounds,
+                            const Target& gradients, const Target& product, Stream stream) {
   return dispatch(gated.dtype, [&](auto zero) {
-    return launch(GradientSource<decltype(zero)>{{gated}, grad, gate_last}, true, gradients, product, stream);
+    using T = decltype(zero);
+    const GradientSource<T> source = {gated, grad, gate_last};
+    if (source.tiles() > INT32_MAX) return kTooLarge;
+    if (gradients.rowwise) {
+      launch_measure<true>(source, gradients, product, stream);
+    } else {
+      launch_measure<false>(BoundSource<T>{{grad, gated.rows, gated.columns, 0, 0}, bounds}, gradients, product,
+                            stream);
+    }
+    return launch_cast(source, gradients, product, stream);
   });
 }
 

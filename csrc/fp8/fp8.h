@@ -2,7 +2,7 @@
 //
 // A value is stored in units of its scale, which formats.h derives from a maximum: the whole matrix's, or with
 // `rowwise` that of the value's row in one layout and of its column in the other. One pass finds the maxima and a
-// second casts. A gated activation and its gradients are computed in both, so they never exist in a wide dtype.
+// second casts. A gated activation and its gradients are computed inside them, and never exist in a wide dtype.
 //
 // Widths are multiples of kAlignment, and every address is aligned to 16 bytes.
 #pragma once
@@ -52,12 +52,20 @@ struct Gated {
   const void* up;
 };
 
+// The largest magnitudes in a row of a gated activation.
+struct Bounds {
+  float product;
+  float slope;  // of the product, by the gate or by the value
+};
+
 Status cast(const Parts& parts, const Target& target, Stream stream);
 
-Status cast_gated(const Gated& gated, const Target& product, Stream stream);
+// The product in E4M3, in one pass, and so with a scale for each row. `bounds` has one entry a row, or is null.
+Status cast_gated(const Gated& gated, uint8_t* by_rows, float* scales, Bounds* bounds, Stream stream);
 
-// The two gradients lie side by side. The product is cast by columns only, with the maxima that `cast_gated` left.
-Status cast_gated_gradients(const Gated& gated, const void* grad, bool gate_last, const Target& gradients,
-                            const Target& product, Stream stream);
+// The two gradients lie side by side, and the product is cast by columns only. Without `rowwise` the first pass reads
+// `grad` alone, and takes it times its row's bound for the gradients' maximum. That wastes a few of E5M2's 32 binades.
+Status cast_gated_gradients(const Gated& gated, const void* grad, bool gate_last, const Bounds* bounds,
+                            const Target& gradients, const Target& product, Stream stream);
 
 }  // namespace apex::fp8

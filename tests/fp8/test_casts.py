@@ -116,6 +116,7 @@ def test_given_the_rows_maxima(device, rows):
         (torch.float32, activation.SILU, True, True, (130, 48)),
         (torch.float32, activation.RELU, False, False, (64, 16)),
         (torch.float16, activation.SIGMOID, False, False, (33, 80)),
+        (torch.bfloat16, activation.SILU, True, False, (2, 33008)),
     ],
 )
 def test_gated(kernel_device, rowwise, dtype, kind, is_halved, gate_last, shape):
@@ -128,19 +129,36 @@ def test_gated(kernel_device, rowwise, dtype, kind, is_halved, gate_last, shape)
     order = slice(None, None, -1 if gate_last else 1)
     gradients = torch.cat(torch.autograd.grad(product, wide, grad.double())[order], 1)
     inputs = (torch.cat([gate, up][order], 1), None) if is_halved else (gate, up)
-    spec, form = gated.Spec(kind, gate_last), Form(rowwise, E4M3, True, True)
-    forward = fp8_casts.cast_gated(*inputs, spec, form)
-    casts = [(forward, product, form)]
+    spec = gated.Spec(kind, gate_last)
+    forward = fp8_casts.cast_gated(*inputs, spec, not rowwise)
+    casts = [(forward, product, Form(True, E4M3, True, False))]
     for by_columns, wants_product in ((True, True), (False, True), (True, False)):
-        of_grads = Form(rowwise, E4M3 if rowwise else E5M2, True, by_columns)
-        grads, again = fp8_casts.cast_gated_gradients(grad, *inputs, spec, of_grads, forward.maxima, wants_product)
-        casts += [(grads, gradients, of_grads), (again, product, Form(rowwise, E4M3, False, wants_product))]
+        form = Form(rowwise, E4M3 if rowwise else E5M2, True, by_columns)
+        grads, again = fp8_casts.cast_gated_gradients(grad, *inputs, spec, form, forward.maxima, wants_product)
+        casts += [(grads, gradients, form), (again, product, Form(rowwise, E4M3, False, wants_product))]
     for cast, exact, form in casts:
+        maximum = exact.abs().max().detach()
         for ours, expected in zip(values_of(cast), expected_of(exact.detach(), form), strict=True):
             assert (ours is None) == (expected is None)
-            if ours is not None:  # fp32 may fall on the other side of a tie
-                assert (ours != expected).double().mean() < 5e-3
+            if ours is not None:
+                # fp32 may fall on the other side of a tie, and a bound in the maximum's place coarsens tiny values.
+                assert ((ours - expected).abs() > 1e-6 * maximum).double().mean() < 5e-3
                 assert error_of(ours, expected) < 0.01
+    if not rowwise:
+        assert 0.999 < grads.maxima / gradients.abs().max() < 1000
+
+
+@both_recipes
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_gated_keeps_inf_and_nan_visible(kernel_device, rowwise, place, bad):
+    gate, up, grad = tensors = torch.randn(3, 150, 160, device=kernel_device).bfloat16()
+    tensors[place, 140, 7] = bad
+    spec, form = gated.Spec(activation.SILU), Form(rowwise, E5M2, True, True)
+    forward = fp8_casts.cast_gated(gate, up, spec, not rowwise)
+    grads, _ = fp8_casts.cast_gated_gradients(grad, gate, up, spec, form, forward.maxima, True)
+    assert values_of(forward)[0].isnan().any() == (place < 2)
+    assert all(each.isnan().any() for each in values_of(grads))
 
 
 def test_native_ops_refuse_operands_that_do_not_fit(kernel_device):
@@ -149,7 +167,9 @@ def test_native_ops_refuse_operands_that_do_not_fit(kernel_device):
     def job():
         fp8_casts.cast([x, x, x], form)
         fp8_casts.cast([x], form._replace(rowwise=False), row_maxima=x.abs().amax(1))
-        fp8_casts.cast_gated_gradients(x, x, x, spec, form, fp8_casts.cast_gated(x, x, spec, form).maxima, True)
+        bounds = fp8_casts.cast_gated(x, x, spec, True).maxima
+        fp8_casts.cast_gated_gradients(x, x, x, spec, form, None, True)
+        fp8_casts.cast_gated_gradients(x, x, x, spec, form._replace(rowwise=False), bounds, True)
 
     for name, args in native_calls(job):
         for at, arg in enumerate(args):

@@ -142,6 +142,6 @@ def test_without_gradients_nothing_is_transposed(kernel_device):
     expected = model(x)
     with torch.inference_mode():
         assert torch.equal(model(x), expected)
-        casts = [args for name, args in native_calls(lambda: model(x)) if name.startswith("fp8")]
+        casts = [args for name, args in native_calls(lambda: model(x)) if name == "fp8_cast"]
     assert casts
     assert all(args[-2] is None for args in casts)

@@ -65,11 +65,14 @@ def test_adapters_that_come_later_stay_wide(kernel_device):
 
 
 @both_recipes
-@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize("entries", ["model", "step", "both"])
 @pytest.mark.filterwarnings("error:.*runs without a CUDA graph")
-def test_graphs_follow_the_weights(kernel_device, recipe, whole_step):
+def test_graphs_follow_the_weights(kernel_device, recipe, entries):
+    whole_step = entries != "model"
+
     def program(entry):
-        model = fuse(Block().to(kernel_device, torch.bfloat16), recipe)
+        has_graphs = entries == "both" and entry is apex.capture
+        model = fuse(Block().to(kernel_device, torch.bfloat16), recipe, graphs=has_graphs)
         optimizer = FusedAdam(model.parameters(), lr=0.02)
 
         def train_step(x):

@@ -51,15 +51,24 @@ def _halves(first, up, gate_last):
 
 
 @stand_in
-def fp8_cast_gated(first, up, activation, gate_last, *target):
+def fp8_cast_gated(first, up, activation, gate_last, by_rows, row_scales, bounds):
     gate, gated = _halves(first, up, gate_last)
-    _cast(value(activation, gate) * gated, True, *target)
+    activated = value(activation, gate)
+    _cast(activated * gated, True, True, torch.empty(sum(gate.shape)), by_rows, row_scales, None, None)
+    check(2 * len(gate), torch.float32, bounds=bounds)
+    slopes = torch.cat([gated * slope(activation, gate), activated], 1)
+    write(bounds, torch.stack([(activated * gated).abs().amax(1), slopes.abs().amax(1)], 1))
 
 
 @stand_in
-def fp8_cast_gated_gradients(first, up, activation, gate_last, grad, maxima, product, scales, rowwise, *target):
+def fp8_cast_gated_gradients(first, up, activation, gate_last, grad, bounds, maxima, product, scales, rowwise, *target):
+    require(rowwise == (bounds is None), "bounds exactly if it is not rowwise")
     gate, gated = _halves(first, up, gate_last)
     grad, activated = _matrix(grad, first.dtype), value(activation, gate)
+    if not rowwise:
+        check(2 * len(gate), torch.float32, bounds=bounds)
+        write(maxima, bounds[:, 0].amax())
+        write(target[0], (grad * bounds[:, 1:]).abs().amax())
     halves = [grad * gated * slope(activation, gate), grad * activated]
-    _cast(torch.cat(halves[:: -1 if gate_last else 1], 1), True, rowwise, *target)
-    _cast(activated * gated, False, rowwise, maxima, None, None, product, scales)
+    _cast(torch.cat(halves[:: -1 if gate_last else 1], 1), rowwise, rowwise, *target)
+    _cast(activated * gated, rowwise, rowwise, maxima, None, None, product, scales)

@@ -67,7 +67,7 @@ class Scaled(linear.Layer):
     def forward(self, x: Tensor, *others: Any) -> tuple[Values, Values]:
         spec, weights, last, leading = self.spec, others[:-1:2], others[-1], x.shape[:-1]
         if self.before:
-            narrow = fp8_casts.cast_gated(x, last, self.before.spec, spec.of_input(True, False))
+            narrow = fp8_casts.cast_gated(x, last, self.before.spec, bool(self.hands_over) and not spec.rowwise)
         else:
             narrow, last = fp8_casts.cast((x,), spec.of_input(True, self.keeps_cast), row_maxima=last), None
         results, maxima = fp8.forward(spec, narrow, weights, others[1:-1:2])
@@ -108,7 +108,7 @@ class Scaled(linear.Layer):
             x = gated.forward(x, up, self.before.spec)
         if wants_weights:
             if narrow.by_columns is None:
-                narrow = fp8_casts.cast((x,), spec.of_input(False, True), maxima=of_x)
+                narrow = fp8_casts.cast((x,), spec.of_input(False, True), maxima=None if self.before else of_x)
             each = zip(fp8.weight_gradients(spec, grad, narrow, weights), grads, strict=True)
             results[1:-1:2] = [result if is_handed_over or given is not None else None for result, given in each]
         return tuple(results)

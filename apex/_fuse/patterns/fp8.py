@@ -190,7 +190,7 @@ def operands_of(module: nn.Module) -> tuple[Any, Any, bool, Any]:
 
 def apply(module: nn.Module, x: Any) -> Any:
     """A chosen layer outside any tape. NotImplemented where its own code is to run, if only for torch's error."""
-    if CHOICE not in vars(module) or _torch.children_of(module):
+    if CHOICE not in vars(module) or list(module.children()):
         return NotImplemented
     weight, bias, is_transposed, choice = operands_of(module)
     if not isinstance(x, Tensor) or not backend.takes_function(x, weight, bias) or x.is_nested or x.dim() < 2:

@@ -99,7 +99,7 @@ def main() -> None:
         measure.output_folder(__doc__),
         "fp8_casts",
         "FP8's casts",
-        "A cast that must find its maxima reads its input twice, and its floor counts both readings.",
+        "A cast that must first find its maxima has two passes, and its floor counts the bytes of both.",
         table_of_casts(),
         "## Where a layer gains",
         "bf16's GPU time over FP8's, for one layer's forward and backward with all its casts, by the number of tokens.",

@@ -52,8 +52,9 @@ def decide(model: nn.Module, recipe: Any, exclude: Any, has_graphs: bool) -> Dec
         if reason := "fp8_exclude names it" if name in excluded else roles.get(layer) or _obstacle(layer):
             decisions[layer] = reason
     free = set(layers.values()) - decisions.keys()
-    sizes = [math.prod(_sizes_of(layer)) for layer in free]
-    hosts = {is_trained: fp8_costs.tokens_to_hide_host(sizes, is_trained) for is_trained in (True, False)}
+    count = sum(1 for _ in _groups(model, set(layers.values()) - roles.keys()))
+    weights = sum(math.prod(_sizes_of(layer)) for layer in layers.values())
+    hosts = {is_trained: fp8_costs.tokens_to_hide_host(count, weights, is_trained) for is_trained in (True, False)}
     for group in _groups(model, free):
         width, features = _sizes_of(group[0])[1], sum(_sizes_of(layer)[0] for layer in group)
         least = [

@@ -1,4 +1,4 @@
-"""From how many tokens FP8 gains. Times are in microseconds, on an H100; `benchmarks.fp8_casts` checks them."""
+"""From how many tokens FP8 gains. Times are in microseconds, on Hopper; `benchmarks.fp8_casts` checks the GPU's."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ _BALANCES = {
     ("tensorwise", False): _Balance(1.95e-9, 1.55e-6, 1.9e-6, 16),
     ("rowwise", False): _Balance(2.14e-9, 1.83e-6, 2.4e-6, 15),
 }
-# A block's time on a slow host in FP8, for each linear layer, and on the GPU in bf16, for each weight and token.
+# A step's time in FP8 on a slow host, for each group of layers, and in bf16 on the GPU, for each weight and token.
 # Frozen layers are taken to have adapters.
-_HOST = {True: 600, False: 700}
-_WIDE = {True: 11e-9, False: 9e-9}
+_HOST = {True: 1600, False: 1900}
+_WIDE = {True: 11e-9, False: 7.5e-9}
 
 
 def tokens_to_gain(width: int, features: int, recipe: str, is_trained: bool) -> float:
@@ -34,9 +34,9 @@ def tokens_to_gain(width: int, features: int, recipe: str, is_trained: bool) -> 
     return _rounded((balance.per_weight * weights + balance.per_call) / per_token) if per_token > 0 else math.inf
 
 
-def tokens_to_hide_host(sizes: Sequence[int], is_trained: bool) -> float:
-    """For a model whose layers have so many weights. The casts slow any step in which the GPU waits for the host."""
-    return _rounded(_HOST[is_trained] * len(sizes) / (_WIDE[is_trained] * sum(sizes))) if sizes else 0
+def tokens_to_hide_host(groups: int, weights: int, is_trained: bool) -> float:
+    """For a whole model's linear layers. The casts slow any step in which the GPU waits for the host."""
+    return _rounded(_HOST[is_trained] * groups / (_WIDE[is_trained] * weights)) if weights else 0
 
 
 def _rounded(tokens: float) -> float:

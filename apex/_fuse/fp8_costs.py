@@ -1,7 +1,6 @@
 """From how many tokens FP8 gains. Times are in microseconds, on Hopper; `benchmarks.fp8_casts` checks the GPU's."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 

@@ -69,7 +69,7 @@ def assert_alike(results, expected, tolerance):
 
 
 def assert_alike_on_some(inputs, run, model, twin, tolerance):
-    """Now and then fp32 rounds a value across a tie of FP8, which tips more in each later layer. A fault shows always."""
+    """Now and then fp32 rounds a value across a tie of FP8, which tips more in later layers. A fault always shows."""
     *spare, last = inputs
     for x in spare:
         with contextlib.suppress(AssertionError):

@@ -22,7 +22,10 @@ both_recipes = pytest.mark.parametrize("recipe", RECIPES)
 
 def assert_same_step(model, twin, device):
     """On a GPU the GEMMs' own rounding tips some values, and attention this sharp magnifies that."""
-    batches, tolerance = torch.randint(1, models.VOCABULARY, (3, 3, 9)).to(device), 0.01 if device.type == "cpu" else 0.3
+    batches, tolerance = (
+        torch.randint(1, models.VOCABULARY, (3, 3, 9)).to(device),
+        0.01 if device.type == "cpu" else 0.3,
+    )
     assert_alike_on_some(batches, lambda model, x: models.step(model, input_ids=x, labels=x), model, twin, tolerance)
 
 

@@ -27,7 +27,10 @@ softmax::Mask mask_of(const Tensor& mask, const Tensor& x) {
                     mask.size(dim), " entries and the scores ", x.size(dim));
     return mask.size(dim) == 1 ? 0 : mask.stride(dim);
   };
-  return {static_cast<const uint8_t*>(mask.data_ptr()), x.size(1), stride(0), stride(1), stride(2)};
+  const auto* data = static_cast<const uint8_t*>(mask.data_ptr());
+  int64_t extent = x.size(3);
+  for (int64_t dim = 0; dim < 3; ++dim) extent += (x.size(dim) - 1) * stride(dim);
+  return {data, data + extent, x.size(1), stride(0), stride(1), stride(2)};
 }
 
 void softmax_forward(Tensor x, OptionalTensor mask, Tensor y, double scale, bool causal) {

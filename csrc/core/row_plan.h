@@ -19,11 +19,15 @@ APEX_HD constexpr int elements_per_thread(int access_width) { return access_widt
 // so that each access is both coalesced and at a constant offset from the first.
 APEX_HD constexpr int lanes_per_run(int access_width) { return access_width == 8 ? 1 : access_width == 4 ? 8 : 32; }
 
-// Elements per access: 16 bytes of the held type if every row starts on such a boundary, else 4 elements, else 1.
-inline int access_width(int64_t width, int element_size, std::initializer_list<const void*> buffers) {
+inline bool are_aligned(std::initializer_list<const void*> buffers) {
   uintptr_t address_bits = 0;
   for (const void* buffer : buffers) address_bits |= reinterpret_cast<uintptr_t>(buffer);
-  if (address_bits % 16 != 0 || width % 4 != 0) return 1;
+  return address_bits % 16 == 0;
+}
+
+// Elements per access: 16 bytes of the held type if every row starts on such a boundary, else 4 elements, else 1.
+inline int access_width(int64_t width, int element_size, std::initializer_list<const void*> buffers) {
+  if (!are_aligned(buffers) || width % 4 != 0) return 1;
   return element_size == 2 && width % 8 == 0 ? 8 : 4;
 }
 
@@ -41,17 +45,20 @@ struct RowPolicy {
   int tile_threads;   // for a longer one
 };
 
+// The fewest threads, from `least` on, that a row can have.
+constexpr int threads_for(int64_t needed, int least) {
+  if (needed > 32) return static_cast<int>(ceil_div(needed, 32)) * 32;
+  while (least < needed) least *= 2;
+  return least;
+}
+
 constexpr RowPlan plan_rows(int64_t width, int access_width, RowPolicy policy) {
   const int held = elements_per_thread(access_width);
   const int64_t tiles = width <= held * policy.max_threads ? 1 : ceil_div(width, held * policy.tile_threads);
   const int64_t needed = ceil_div(width, tiles * held);
-  int threads = lanes_per_run(access_width);
-  if (needed > 32) {
-    threads = static_cast<int>(ceil_div(needed, 32)) * 32;
-  } else {
-    // Four neighbours read 64 bytes at once, so short rows are spread over that many if they can be.
-    while (threads < needed || (threads < 4 && threads * access_width < width)) threads *= 2;
-  }
+  int threads = threads_for(needed, lanes_per_run(access_width));
+  // Four neighbours read 64 bytes at once, so short rows are spread over that many if they can be.
+  while (threads < 4 && threads * access_width < width) threads *= 2;
   int rows = 1;
   while (tiles == 1 && 2 * rows * threads <= policy.block_threads) rows *= 2;
   return {threads, rows, threads * held, static_cast<int>(ceil_div(width, threads * held))};

@@ -22,6 +22,8 @@ __device__ __forceinline__ float sum_of(const PieceValues& v) {
   return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
 }
 
+__device__ __forceinline__ float sum_of(const float (&v)[4]) { return (v[0] + v[1]) + (v[2] + v[3]); }
+
 // Where one of this thread's pieces lies in a tile whose columns from `end` on do not exist.
 template <int kWidth>
 struct Columns {
@@ -85,11 +87,36 @@ struct Piece {
     return piece;
   }
 
+  // Likewise, but it stops at the end even inside an access.
+  static __device__ __forceinline__ Piece load_exactly(const void* tile, Columns<kWidth> columns) {
+    Piece piece;
+    APEX_UNROLL
+    for (int i = 0; i < kAccesses; ++i) {
+      const int column = columns.first + i * columns.kStep;
+      const auto access =
+          Vector<T, kWidth>::load_between(static_cast<const T*>(tile) + column, 0, columns.end - column);
+      memcpy(piece.words + i * kAccessWords, access.words, kAccessBytes);
+    }
+    return piece;
+  }
+
   __device__ __forceinline__ void store(void* tile, Columns<kWidth> columns) const {
     APEX_UNROLL
     for (int i = 0; i < kAccesses; ++i) {
       T* address = static_cast<T*>(tile) + columns.first + i * columns.kStep;
       if (columns.has(i)) store_words<kAccessBytes>(address, words + i * kAccessWords);
+    }
+  }
+
+  // Leaves out `before` elements, and stops at the end even inside an access. The row must be an access long.
+  __device__ __forceinline__ void store(void* tile, Columns<kWidth> columns, int before) const {
+    APEX_UNROLL
+    for (int i = 0; i < kAccesses; ++i) {
+      const int column = columns.first + i * columns.kStep;
+      if (!columns.has(i)) break;
+      Vector<T, kWidth> access;
+      memcpy(access.words, words + i * kAccessWords, kAccessBytes);
+      access.store_between(static_cast<T*>(tile) + column, i == 0 ? before : 0, columns.end - column);
     }
   }
 
@@ -160,8 +187,9 @@ __device__ __forceinline__ void prefetch(const void* start, int bytes) {
 }
 
 // Reduces along each row of the block; all its threads must call. Two calls in a row must differ in `turn` (0 or 1)
-// or in the value's type, which saves a second barrier.
-template <class Value, class Combine>
+// or in the value's type, which saves a second barrier. With kApart each row has a barrier of its own, so that one may
+// load while another computes. That takes all 16 of a block's barriers, which suits only kernels with few blocks.
+template <bool kApart = false, class Value, class Combine>
 __device__ __forceinline__ Value row_reduce(Value value, Combine combine, Value identity, int turn) {
   if (blockDim.x < kWarpSize) {
 #pragma unroll 1
@@ -176,13 +204,17 @@ __device__ __forceinline__ Value row_reduce(Value value, Combine combine, Value 
   const unsigned warps = blockDim.x / kWarpSize, source = threadIdx.x % kWarpSize;
   Value* of_row = of_warp[turn] + threadIdx.y * warps;
   if (threadIdx.x % kWarpSize == 0) of_row[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
+  if constexpr (kApart) {
+    asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
+  } else {
+    __syncthreads();
+  }
   return warp_reduce(source < warps ? of_row[source] : identity, combine);
 }
 
 // The row of this thread in a grid made by `row_grid`; it may lie past the last.
-__device__ __forceinline__ int64_t row_of_thread() {
-  return (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y;
+__device__ __forceinline__ int64_t row_of_thread(unsigned line = threadIdx.y) {
+  return (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * blockDim.y + line;
 }
 
 inline dim3 row_grid(int64_t rows, RowPlan plan) {

@@ -41,6 +41,23 @@ __device__ __forceinline__ void store_words(void* address, const uint32_t* words
   }
 }
 
+// Stores only the first `bytes`, or the last: fewer than kBytes, and a multiple of kUnit. It takes a store for each
+// bit.
+template <int kBytes, int kUnit>
+__device__ __forceinline__ void store_some_words(char* address, const uint32_t* words, int bytes, bool last) {
+  constexpr int kHalf = kBytes / 2, kWords = (kHalf + 3) / 4;
+  const bool takes_half = bytes & kHalf, rest_is_upper = takes_half != last;
+  uint32_t half[kWords], rest[kWords];
+  APEX_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    const uint32_t lower = words[i], upper = kHalf == 2 ? lower >> 16 : words[kHalf / 4 + i];
+    half[i] = last ? upper : lower;
+    rest[i] = rest_is_upper ? upper : lower;
+  }
+  if (takes_half) store_words<kHalf>(address + (last ? kHalf : 0), half);
+  if constexpr (kHalf > kUnit) store_some_words<kHalf, kUnit>(address + (rest_is_upper ? kHalf : 0), rest, bytes, last);
+}
+
 // `dispatch` for the GPU. A type that no thread holds for long is a uniform branch, not a template parameter.
 template <class Function>
 __device__ __forceinline__ void visit(DType dtype, Function function) {
@@ -66,6 +83,36 @@ struct Vector {
   }
 
   __device__ __forceinline__ void store(T* address) const { store_words<kBytes>(address, words); }
+
+  // Touches only the elements from `from` up to `to`, one at a time. The others are zeros.
+  static __device__ __forceinline__ Vector load_between(const T* address, int from, int to) {
+    Vector vector = {};
+    APEX_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      uint32_t bits = 0;
+      if (i >= from && i < to) load_words<sizeof(T)>(address + i, &bits);
+      vector.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
+    }
+    return vector;
+  }
+
+  // Touches only the elements from `from` up to `to`, which must not be empty, and must reach one of the two ends.
+  __device__ __forceinline__ void store_between(T* address, int from, int to) const {
+    if (from <= 0 && to >= kCount) {
+      store(address);
+    } else {
+      const int count = from > 0 ? kCount - from : to;
+      store_some_words<kBytes, sizeof(T)>(reinterpret_cast<char*>(address), words, count * sizeof(T), from > 0);
+    }
+  }
+
+  // Zeroes the elements before `from`.
+  __device__ __forceinline__ void clear_before(int from) {
+    APEX_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      words[i] &= __funnelshift_lc(0, ~0u, max(from * 8 * static_cast<int>(sizeof(T)) - 32 * i, 0));
+    }
+  }
 
   static __device__ __forceinline__ Vector of(const float* values) {
     Vector vector;

@@ -20,6 +20,7 @@ struct Scores {
 // A nonzero byte hides its key. Keys are adjacent; any other stride may be 0.
 struct Mask {
   const uint8_t* data;  // null hides nothing
+  const uint8_t* end;   // after its last byte
   int64_t heads, batch_stride, head_stride, query_stride;
 };
 

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.kernels
 
 SCALE = 0.7
 all_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-KEYS = [1, 3, 8, 20, 64, 127, 264, 513, 1028, 2048, 4096, 8193, 16384, 16385, 16388, 40000]
+KEYS = [1, 3, 8, 9, 20, 64, 127, 264, 513, 1028, 2048, 4096, 8193, 16377, 16379, 16384, 16385, 16388, 40000]
 
 
 def reference(x, hidden=None, scale=SCALE):
@@ -40,7 +40,7 @@ def above_diagonal(x):
 
 
 def sample(shape, dtype, device):
-    return torch.randn(2, *shape, device=device).to(dtype).unbind()
+    return [torch.randn(shape, device=device).to(dtype) for _ in range(2)]
 
 
 def check(function, x, hidden, dy):
@@ -76,7 +76,7 @@ def test_every_length(device, dtype):
 
 @all_dtypes
 def test_causal_at_every_length(device, dtype):
-    for keys in KEYS[:10] if device.type == "cuda" else [1, 3, 127]:
+    for keys in KEYS[:11] if device.type == "cuda" else [1, 3, 127]:
         x, dy = sample((2, 1, keys, keys), dtype, device)
         check(causal, x, above_diagonal(x), dy)
 
@@ -123,6 +123,27 @@ def test_any_layout(device, layout):
     mask, move = torch.rand(2, 1, 5, 16, device=device) < 0.4, LAYOUTS[layout]
     for arguments in [(move(x), mask, dy), (x, move(mask), dy), (x, mask, move(dy))]:
         check_masked(*arguments)
+
+
+@all_dtypes
+@pytest.mark.parametrize("keys", [9, 66, 197])
+def test_a_bad_row_spoils_none_that_shares_an_access_with_it(device, dtype, keys):
+    x, dy = sample((1, 1, 24, keys), dtype, device)
+    before = results(lambda x: scaled_masked_softmax(x, None, SCALE), [x], dy)
+    x[:, :, 1::3] = dy[:, :, 1::3] = torch.nan
+    for got, want in zip(results(lambda x: scaled_masked_softmax(x, None, SCALE), [x], dy), before, strict=True):
+        want[:, :, 1::3] = torch.nan
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@all_dtypes
+@pytest.mark.parametrize("keys", [9, 24, 197])
+def test_mask_at_any_address(device, dtype, keys):
+    x, dy = sample((2, 1, 9, keys), dtype, device)
+    wider = torch.rand(2, 1, 9, keys + 5, device=device) < 0.4
+    for start in range(4):
+        check_masked(x, wider[..., start : start + keys], dy)
+        check_masked(x, wider[:1, :, :1, start : start + keys], dy)
 
 
 def test_mask_cut_from_a_wider_one(device):

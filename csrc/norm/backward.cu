@@ -1,16 +1,16 @@
-// The norms' backward pass. Resident blocks stride over the rows, read x and dy once, and keep their share of the
-// weight gradients in shared memory; a small kernel then adds the blocks' shares in a fixed order.
+// The norms' backward pass, for any operands and any card; staged_backward.cu takes most. Resident blocks stride over
+// the rows, read x and dy once, and keep their share of the weight gradients in shared memory; a small kernel then adds
+// the blocks' shares in a fixed order.
 //
 // A row of several tiles takes two launches, with a block per tile: one for the sums along the row, one for the rest.
-#include <float.h>
-
 #include <algorithm>
 
 #include "cuda/chain.cuh"
 #include "cuda/column_sums.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/status.cuh"
-#include "norm/norm.h"
+#include "norm/formulas.cuh"
+#include "norm/staged.cuh"
 
 namespace apex::norm {
 namespace {
@@ -80,11 +80,8 @@ __device__ __forceinline__ void undo_affine(Affine affine, float eps, Columns<kW
   if (!affine.weight) return;
   PieceValues bias;
   read_affine(affine.bias, affine.dtype, columns, 0.0f, bias);
-  const float least = fmaxf(eps, FLT_MIN);
   APEX_UNROLL
-  for (int i = 0; i < kPieceSize; ++i) {
-    y[i] = __fdividef(y[i] - bias[i], weight[i] < 0.0f ? fminf(weight[i], -least) : fmaxf(weight[i], least));
-  }
+  for (int i = 0; i < kPieceSize; ++i) y[i] = unit_of_output(y[i], weight[i], bias[i], eps);
 }
 
 // Adds up the column sums of the block's rows, and writes them to the block's row of `partials`.
@@ -202,7 +199,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) backward_kernel(const Backw
         sums = Sum{}(sums, launch.tile_sums[row * launch.plan.tiles + tile]);
       }
     }
-    sums = row_reduce(sums, Sum{}, float2{0.0f, 0.0f}, turn);
+    sums = row_reduce<true>(sums, Sum{}, float2{0.0f, 0.0f}, turn);
     if (launch.pass == Pass::kTileSums) {
       if (end && threadIdx.x == 0) launch.tile_sums[row * launch.plan.tiles + blockIdx.x] = sums;
       continue;
@@ -259,6 +256,12 @@ Status backward(const Backward& args, Stream stream) {
   const int max_threads = std::min(kMaxRowThreads, shared_limit / bytes_per_warp * kWarpSize);
   Launch launch{plan_rows(args.width, access, {std::min(kBlockThreads, max_threads), max_threads, kTileThreads})};
   const RowPlan& plan = launch.plan;
+
+  // This kernel is as quick as the staged one only where several 16-bit rows, of whole warps, fill its block.
+  const bool is_full = access == 8 && plan.threads_per_row >= kWarpSize && plan.rows_per_block > 1 &&
+                       8 * plan.rows_per_block * args.width >= 7 * kBlockThreads * elements_per_thread(access);
+  if ((!is_full || args.dsum.data) && launch_staged(args, stream)) return last_launch();
+
   launch.per_column = 1.0f / static_cast<float>(args.width);
   launch.pieces =
       static_cast<int>(ceil_div(std::min<int64_t>(args.width, plan.tile_width), plan.threads_per_row * kPieceSize));

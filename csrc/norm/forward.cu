@@ -1,10 +1,12 @@
-// The norms' forward pass. A row of one tile is read once; a longer one is read again, last tile first.
+// The norms' forward pass. A row that a block or a cluster can hold is read once; a longer one is read again, last tile
+// first. Rows that would be read element by element go to staged_forward.cu.
 #include <algorithm>
 
 #include "cuda/device.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/status.cuh"
-#include "norm/norm.h"
+#include "norm/formulas.cuh"
+#include "norm/staged.cuh"
 
 namespace apex::norm {
 namespace {
@@ -13,6 +15,7 @@ using namespace cuda;
 
 constexpr int kBlockThreads = 128;
 constexpr int kTileThreads = 256;
+static_assert(kPortableCluster * kMaxRowThreads <= kMaxPosts * kWarpSize);
 // How far ahead a block asks L2 for a later block's rows. On an H100, 2 to 6 MB gain 2% alike.
 constexpr int kPrefetchBytes = 4 << 20;
 
@@ -85,58 +88,63 @@ __device__ __forceinline__ void apply(Affine affine, Columns<kWidth> columns, Pi
   });
 }
 
-// The larger magnitude. Compared as integers, NaN is above infinity.
-struct Larger {
-  __device__ __forceinline__ float operator()(float a, float b) const {
-    return __int_as_float(max(__float_as_int(a) & INT32_MAX, __float_as_int(b) & INT32_MAX));
-  }
-};
-
-// Rounding keeps order, so only the largest value need be rounded.
-__device__ __forceinline__ void write_row_max(const Forward& args, int64_t row, float largest) {
-  largest = row_reduce(largest, Larger{}, 0.0f, 1);
-  if (threadIdx.x != 0 || row >= args.rows) return;
-  visit(args.y.dtype, [&](auto zero) { args.row_max[row] = widen(narrow<decltype(zero)>(largest)); });
-}
-
-// The hardware's estimate, refined by a Newton step unless it is 0 or infinite.
-__device__ __forceinline__ float inverse_root(float value) {
-  const float estimate = rsqrtf(value), miss = fmaf(-value * estimate, estimate, 1.0f);
-  return fabsf(miss) < 1.0f ? fmaf(0.5f * estimate, miss, estimate) : estimate;
-}
-
-// Blocks per multiprocessor when elements are read singly. Two leave 64 registers a thread, one too few on Turing.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr int kSingleBlocks = 1;
-#else
-constexpr int kSingleBlocks = 2;
-#endif
-
 // Kernels that fit 64 registers can hold a row twice as long.
 APEX_HD constexpr int max_threads(int access_width) { return access_width == 8 ? 2 * kMaxRowThreads : kMaxRowThreads; }
 
-template <class X, int kWidth, bool kTiled, bool kRowMax>
-__global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
-                                  !kTiled && kWidth == 1 ? kSingleBlocks : 1)
-    forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int rows_ahead) {
-  const int64_t row = row_of_thread(), row_start = row * args.width;
-  const bool exists = row < args.rows;
-  const int last = kTiled ? plan.tiles - 1 : 0;
+// A row is one tile, or a block goes through its tiles, or each block of a cluster takes one.
+enum class Layout { kWhole, kTiled, kShared };
 
-  // Moments are taken about a first estimate of the mean, so nothing cancels where the mean dwarfs the spread.
-  float pivot = 0.0f, rstd = 0.0f, shift = 0.0f, largest = 0.0f;
+// From Blackwell on, a cluster's block does not fit 64 registers; it never has more than kMaxRowThreads.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr bool kSharedIsTight = false;
+#else
+constexpr bool kSharedIsTight = true;
+#endif
+
+APEX_HD constexpr int thread_bound(int access_width, Layout layout) {
+  const bool is_tight = layout == Layout::kWhole || (layout == Layout::kShared && kSharedIsTight);
+  return is_tight ? max_threads(access_width) : kMaxRowThreads;
+}
+
+// Without kRowMax it takes no `row_max`, and so no register for it.
+template <class X, int kWidth, Layout kLayout, bool kRowMax = true>
+__global__ void __launch_bounds__(thread_bound(kWidth, kLayout), 1)
+    forward_kernel(const Forward args, const RowPlan plan, const float per_column, const int rows_ahead) {
+  constexpr bool kTiled = kLayout == Layout::kTiled, kShared = kLayout == Layout::kShared;
+  if constexpr (kShared && !APEX_HAS_CLUSTERS) __trap();
+  const int64_t row = kShared ? int64_t{blockIdx.z} * gridDim.y + blockIdx.y : row_of_thread();
+  const int64_t row_start = row * args.width;
+  const bool exists = row < args.rows, writes = threadIdx.x == 0 && (!kShared || blockIdx.x == 0);
+  const int last = kTiled ? plan.tiles - 1 : 0;
+  if (kShared && !exists) return;
+  [[maybe_unused]] std::conditional_t<kShared, RowReducer, int> reducer;
+  const auto reduce = [&](auto value, auto combine, [[maybe_unused]] int turn) {
+    if constexpr (kShared) {
+      return reducer.in_cluster(value, combine);
+    } else {
+      return row_reduce(value, combine, decltype(value){}, turn);
+    }
+  };
+
+  float pivot = 0.0f, largest = 0.0f;
+  Scaling scaling = {};
   float2 moments = {0.0f, 0.0f};
   for (int step = 0; step <= 2 * last; ++step) {
-    const Tile tile = tile_of_step<kTiled>(step, plan, exists ? args.width : 0);
+    Tile tile = tile_of_step<kTiled>(step, plan, exists ? args.width : 0);
+    if constexpr (kShared) {
+      const int start = blockIdx.x * plan.tile_width;
+      tile = {start, min(tile.end - start, plan.tile_width)};
+    }
     const int64_t offset = row_start + tile.start;
     Piece<X, kWidth> pieces[kPieces<kWidth>];
     load_tile(step > last && args.sum ? args.sum : args.x.data, offset, tile.end, pieces);
     if (step < last) {
       const Tile next = tile_of_step<kTiled>(step + 1, plan, exists ? args.width : 0);
       prefetch(tile_at(args.x.data, row_start + next.start, sizeof(X)), next.end * sizeof(X));
-    } else if (!kTiled && row + rows_ahead < args.rows) {
-      prefetch(tile_at(args.x.data, row_start + rows_ahead * args.width, sizeof(X)), tile.end * sizeof(X));
+    } else if (!kTiled && rows_ahead && row + rows_ahead < args.rows) {
+      prefetch(tile_at(args.x.data, offset + rows_ahead * args.width, sizeof(X)), tile.end * sizeof(X));
     }
+    if constexpr (kShared) reducer.await();
     if (args.addend.data && step <= last) add_to_tile(args, offset, tile.end, pieces);
     Held<kWidth> held;
     APEX_UNROLL
@@ -147,7 +155,7 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
         float total = sum_of(held[0]);
         APEX_UNROLL
         for (int p = 1; p < kPieces<kWidth>; ++p) total += sum_of(held[p]);
-        pivot = row_reduce(total, Sum{}, 0.0f, 0) * (kTiled ? 1.0f / tile.end : per_column);
+        pivot = reduce(total, Sum{}, 0) * (kTiled ? 1.0f / tile.end : per_column);
       }
       moments.x += subtract<kWidth>(pivot, tile.end, held);
     }
@@ -155,16 +163,9 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
     if (step < last) continue;
 
     if (step == last) {
-      moments = row_reduce(moments, Sum{}, float2{0.0f, 0.0f}, 0);
+      moments = reduce(moments, Sum{}, 0);
       if (!kRowMax && !exists) return;
-      const float correction = moments.x * per_column;
-      const float variance = fmaf(-correction, correction, moments.y * per_column);
-      rstd = inverse_root((variance < 0.0f ? 0.0f : variance) + args.eps);
-      shift = args.mean ? -correction * rstd : 0.0f;
-      if (threadIdx.x == 0 && (!kRowMax || exists)) {
-        if (args.mean) args.mean[row] = pivot + correction;
-        args.rstd[row] = rstd;
-      }
+      scaling = scaling_of(args, row, pivot, moments, per_column, writes && (!kRowMax || exists));
     }
 
     const Affine affine = from_column(args.affine, tile.start);
@@ -174,37 +175,75 @@ __global__ void __launch_bounds__(kTiled ? kMaxRowThreads : max_threads(kWidth),
       const Columns<kWidth> columns(p, tile.end);
       if (!columns.any()) break;
       APEX_UNROLL
-      for (float& value : held[p]) value = fmaf(value, rstd, shift);
+      for (float& value : held[p]) value = fmaf(value, scaling.rstd, scaling.shift);
       if (affine.weight) apply(affine, columns, held[p]);
-      store_to(y, args.y.dtype, columns, held[p]);
-      if constexpr (kRowMax) {
+      if (kRowMax && args.row_max) {
         APEX_UNROLL
         for (int i = 0; i < kPieceSize; ++i) largest = Larger{}(largest, columns.has(i / kWidth) ? held[p][i] : 0.0f);
       }
+      store_to(y, args.y.dtype, columns, held[p]);
     }
   }
-  if constexpr (kRowMax) write_row_max(args, row, largest);
+  if (kRowMax && args.row_max) {
+    largest = reduce(largest, Larger{}, 1);
+    unsigned line = threadIdx.y;
+    asm volatile("" : "+r"(line));  // the row is worked out afresh, or it would hold registers till now
+    const int64_t again = kShared ? row : row_of_thread(line);
+    if (writes && again < args.rows) write_row_max(args, again, largest);
+  }
+}
+
+using Kernel = void (*)(Forward, RowPlan, float, int);
+
+Kernel kernel_for(const Forward& args, int access, RowPlan plan, bool shared) {
+  return dispatch(args.x.dtype, [&](auto zero) {
+    using X = decltype(zero);
+    return dispatch_width<X>(access, [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      if constexpr (kWidth * sizeof(X) == kPackBytes) {
+        if (shared) return &forward_kernel<X, kWidth, Layout::kShared>;
+        if (plan.tiles == 1 && !args.row_max) return &forward_kernel<X, kWidth, Layout::kWhole, false>;
+      }
+      return plan.tiles > 1 ? &forward_kernel<X, kWidth, Layout::kTiled> : &forward_kernel<X, kWidth, Layout::kWhole>;
+    });
+  });
 }
 
 }  // namespace
 
 Status forward(const Forward& args, Stream stream) {
+  const int element_size = size_of(args.x.dtype);
   const int access =
-      access_width(args.width, size_of(args.x.dtype),
+      access_width(args.width, element_size,
                    {args.x.data, args.addend.data, args.sum, args.affine.weight, args.affine.bias, args.y.data});
-  const RowPlan plan = plan_rows(args.width, access, {kBlockThreads, max_threads(access), kTileThreads});
-  const int prefetch_bytes = std::min(kPrefetchBytes, device_attribute(cudaDevAttrL2CacheSize) / 8);
-  const int rows_ahead = plan.tiles > 1 ? 0 : prefetch_bytes / (static_cast<int>(args.width) * size_of(args.x.dtype));
-  const auto kernel = dispatch(args.x.dtype, [&](auto zero) {
-    using X = decltype(zero);
-    return dispatch_layout<X>(access, plan, [&](auto width, auto tiled) {
-      constexpr int kWidth = decltype(width)::value;
-      constexpr bool kTiled = decltype(tiled)::value;
-      return args.row_max ? &forward_kernel<X, kWidth, kTiled, true> : &forward_kernel<X, kWidth, kTiled, false>;
-    });
-  });
-  kernel<<<row_grid(args.rows, plan), row_block(plan), 0, static_cast<cudaStream_t>(stream)>>>(
-      args, plan, 1.0f / static_cast<float>(args.width), rows_ahead);
+  RowPlan plan = plan_rows(args.width, access, {kBlockThreads, max_threads(access), kTileThreads});
+  // Single elements keep up if they have four bytes, and the row gives a warp several each.
+  const bool keeps_up = access > 1 || (element_size == 4 && plan.tiles == 1 && args.width >= 5 * kWarpSize);
+  if (!keeps_up && launch_staged(args, stream)) return last_launch();
+
+  const int held = elements_per_thread(access);
+  const bool shared = plan.tiles > 1 && access * element_size == kPackBytes &&
+                      args.width <= kPortableCluster * kMaxRowThreads * held &&
+                      device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  if (shared) {
+    const int threads = threads_for(ceil_div(args.width, std::min(plan.tiles, kPortableCluster) * held), kWarpSize);
+    plan = {threads, 1, threads * held, static_cast<int>(ceil_div(args.width, threads * held))};
+  }
+
+  // An addend doubles the bytes in flight as it is, and asking for more costs time.
+  const int prefetch_bytes =
+      args.addend.data ? 0 : std::min(kPrefetchBytes, device_attribute(cudaDevAttrL2CacheSize) / 8);
+  const int rows_ahead = static_cast<int>(prefetch_bytes / (args.width * element_size));
+  cudaLaunchAttribute cluster = cluster_of(plan.tiles);
+  cudaLaunchConfig_t config = {row_grid(args.rows, plan),         row_block(plan), 0,
+                               static_cast<cudaStream_t>(stream), &cluster,        shared ? 1u : 0u};
+  if (shared) {
+    const int64_t layers = ceil_div(args.rows, UINT16_MAX);
+    config.gridDim =
+        dim3(plan.tiles, static_cast<unsigned>(ceil_div(args.rows, layers)), static_cast<unsigned>(layers));
+  }
+  cudaLaunchKernelEx(&config, kernel_for(args, access, plan, shared), args, plan, 1.0f / static_cast<float>(args.width),
+                     rows_ahead);
   return last_launch();
 }
 

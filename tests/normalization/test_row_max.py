@@ -19,7 +19,7 @@ def check(x, addend, weight, bias, centered, y_dtype, offset=0.0):
     return row_max
 
 
-@pytest.mark.parametrize("width", [1, 24, 197, 772, 4096, 20001, 40000])
+@pytest.mark.parametrize("width", [1, 24, 197, 772, 4096, 20001, 40000, 150000])
 @pytest.mark.parametrize(
     ("dtype", "y_dtype"),
     [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16), (torch.float32, torch.float32)],

@@ -1,0 +1,134 @@
+// Reductions along rows that need not be a block's whole warps: they may straddle warps or, from Hopper on, be shared
+// by the blocks of a cluster. Grids are (blocks per row, ...), and blocks are (threads per row, rows).
+#pragma once
+
+#include "cuda/rows.cuh"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define APEX_HAS_CLUSTERS 1
+#else
+#define APEX_HAS_CLUSTERS 0
+#endif
+
+namespace apex::norm {
+
+using namespace cuda;
+
+constexpr int kQuad = 4;             // the threads of a row that straddles warps are a multiple of this
+constexpr int kMaxPosts = 192;       // warps in a cluster, or quads in a block
+constexpr int kPortableCluster = 8;  // the most blocks that every card with clusters allows
+
+__device__ __forceinline__ uint32_t shared_address(const void* address) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(address));
+}
+
+inline cudaLaunchAttribute cluster_of(unsigned blocks) {
+  cudaLaunchAttribute attribute = {};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
+
+// Reduces a float or a float2, for which zero must be neutral. Every thread makes one, awaits it, and calls it equally
+// often. In a cluster each warp posts its value to every block, where a barrier counts the bytes that have come. A
+// block thus outlives every post to it.
+class RowReducer {
+ public:
+  __device__ __forceinline__ RowReducer() {
+#if APEX_HAS_CLUSTERS
+    if (gridDim.x == 1) return;
+    if (threadIdx.x < 2) {
+      const uint32_t barrier = shared_address(&inbox(threadIdx.x).barrier);
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;\n\tbarrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  __device__ __forceinline__ void await() const {
+#if APEX_HAS_CLUSTERS
+    if (gridDim.x > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+  }
+
+  template <class Value, class Combine>
+  __device__ __forceinline__ Value operator()(Value value, Combine combine) {
+    if (gridDim.x > 1) return in_cluster(value, combine);
+    ++turn_;
+    if (blockDim.x % kWarpSize == 0 || (blockDim.x & (blockDim.x - 1)) == 0) {
+      return row_reduce<true>(value, combine, Value{}, turn_ % 2);
+    }
+    float2* const posts = inbox(turn_).posts + threadIdx.y * (blockDim.x / kQuad);
+    *reinterpret_cast<Value*>(posts + threadIdx.x / kQuad) = warp_reduce(value, combine, kQuad);
+    __syncthreads();
+    return gather<Value>(posts, blockDim.x / kQuad, kQuad, combine);
+  }
+
+  // Only for a cluster of two blocks or more.
+  template <class Value, class Combine>
+  __device__ __forceinline__ Value in_cluster(Value value, Combine combine) {
+#if APEX_HAS_CLUSTERS
+    ++turn_;
+    value = warp_reduce(value, combine);
+    float2 post = {};
+    memcpy(&post, &value, sizeof value);
+    const int posts = blockDim.x / kWarpSize * gridDim.x;
+    value = gather<Value>(exchange(post, posts), posts, kWarpSize, combine);
+#endif
+    return value;
+  }
+
+ private:
+  struct Inbox {
+    uint64_t barrier;
+    float2 posts[kMaxPosts];
+  };
+
+  // Two suffice: a warp posts for a turn only when every warp has posted for the last, and so has read the one before.
+  static __device__ __forceinline__ Inbox& inbox(unsigned turn) {
+    __shared__ Inbox inboxes[2];
+    return inboxes[turn % 2];
+  }
+
+  template <class Value, class Combine>
+  static __device__ __forceinline__ Value gather(const float2* posts, int count, unsigned lanes, Combine combine) {
+    Value value = {};
+#pragma unroll 1
+    for (int i = threadIdx.x % lanes; i < count; i += lanes)
+      value = combine(value, *reinterpret_cast<const Value*>(posts + i));
+    return warp_reduce(value, combine, lanes);
+  }
+
+#if APEX_HAS_CLUSTERS
+  __device__ __forceinline__ const float2* exchange(float2 post, int posts) const {
+    Inbox& box = inbox(turn_);
+    const uint32_t barrier = shared_address(&box.barrier), lane = threadIdx.x % kWarpSize;
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(posts * 8) : "memory");
+    }
+    if (lane < gridDim.x) {
+      const auto in_block = [&](uint32_t address) {
+        asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(lane));
+        return address;
+      };
+      const uint32_t target = shared_address(box.posts + (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize);
+      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+                   :
+                   : "r"(in_block(target)), "f"(post.x), "f"(post.y), "r"(in_block(barrier))
+                   : "memory");
+    }
+    for (uint32_t done = 0; !done;) {
+      asm volatile(
+          "{\n\t.reg .pred p;\n\tmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n\tselp.u32 %0, 1, 0, p;\n\t}"
+          : "=r"(done)
+          : "r"(barrier), "r"(turn_ / 2 % 2)
+          : "memory");
+    }
+    return box.posts;
+  }
+#endif
+
+  unsigned turn_ = ~0u;
+};
+
+}  // namespace apex::norm

@@ -31,11 +31,13 @@ SWEEP_WIDTHS = sorted(
     + [3 << power for power in range(5, 15)]
     + [72, 136, 1032, 1152, 2560, 5120, 8200, 14336, 16392, 20480]  # awkward multiples of 8
     + [100, 772, 1028, 4100, 20004]  # multiples of 4
-    + [65, 127, 257, 770, 1023, 2049, 4095, 8193, 16383, 32769, 65535]
+    + [65, 127, 197, 257, 770, 1023, 2049, 4095, 8193, 16383, 32769, 65535]
 )
 EPS = 1e-5
 # Targets, forward and forward + backward: % of the floor, and the wall time of a small input over torch's.
 LEAST_SHARES, MOST_WALL = (95, 88), (2, 1.5)
+# Targets for forward + backward alone, in % of the floor: with a residual, and at any hidden size of the sweep.
+LEAST_RESIDUAL_SHARE, LEAST_SWEEP_SHARE = 88, 70
 
 
 def on_gpu(layer: nn.Module) -> nn.Module:
@@ -123,6 +125,8 @@ def residual_table() -> str:
             layers = [fused(width, EPS), AddThenNorm(plain(width, EPS)), AddThenNorm(theirs(width, EPS))]
             times = [both_times(device_time, on_gpu(layer), tensors[:2], tensors[2:]) for layer in layers]
             floor = floors(tensors[0], moves=(4, 8))
+            met = shares(floor, times[0])[1] >= LEAST_RESIDUAL_SHARE
+            check_target(f"add + {kind} {rows}×{width}, forward + backward: {LEAST_RESIDUAL_SHARE}% of the floor", met)
             table.append(
                 [f"add + {kind} {rows}×{width}", pair(floor), pair(shares(floor, times[0])), *map(pair, times)]
             )
@@ -141,6 +145,10 @@ def sweep() -> Sweep:
         for kind in KINDS:
             for name, layer in contenders(kind, width, []).items():
                 found.setdefault((kind, name), []).append(shares(floors(x), both_times(clock, layer, [x], [dy])))
+    for kind in KINDS:
+        share, width = min(zip((both[1] for both in found[kind, "apex"]), SWEEP_WIDTHS, strict=True))
+        target = f"{kind} at any hidden size, forward + backward: {LEAST_SWEEP_SHARE}% of the floor"
+        check_target(f"{target} (the least is {share:.0f}%, at {width})", share >= LEAST_SWEEP_SHARE)
     return found
 
 

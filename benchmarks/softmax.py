@@ -9,6 +9,7 @@ from apex.transformer.functional.fused_softmax import scaled_masked_softmax, sca
 from benchmarks.compare import Case, from_liger, main
 
 SCALE = 0.125
+RAGGED_ELEMENTS = 1 << 27  # at most, where the number of keys is no multiple of 8
 
 
 def torch_softmax(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -38,7 +39,7 @@ def case(kind: str, shape: Sequence[int], compile: bool = False) -> Case:
         lambda x: torch_softmax(x, mask),
         liger.apply if liger and mask is None else None,
         compile=compile,
-        targets=(0.85 if kind == "causal" else None, None),
+        targets=(0.85 if kind == "causal" else None, 0.7 if shape[-1] % 8 else None),
     )
 
 
@@ -48,6 +49,9 @@ def cases() -> Iterator[Case]:
     yield case("padding", (32, 16, 512, 512), compile=True)
     yield case("unmasked", (4, 16, 1024, 2048))
     yield case("unmasked", (256, 12, 197, 197), compile=True)
+    yield case("padding", (256, 12, 197, 197))
+    for keys in (65, 127, 257, 770, 2049):
+        yield case("unmasked", (RAGGED_ELEMENTS // (4 * keys * keys), 4, keys, keys))
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def forward(
     if dtype != wide:
         y = y.to(dtype)
     if row_max is not None:
-        row_max.copy_(y.detach().flatten(-len(shape)).abs().amax(-1).flatten() if y.numel() else 0)
+        row_max.copy_(y.detach().flatten(-len(shape)).abs().amax(-1).flatten() if y.numel() else y.new_zeros(()))
     return y, None if total is None else as_output(total), torch.stack(statistics)
 
 

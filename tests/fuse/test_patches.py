@@ -41,6 +41,13 @@ def test_it_computes_what_the_convolution_did(device, kind, autocast, channels_l
         assert error_of(ours, expected) < 1e-2
 
 
+def test_the_result_has_torchs_layout(device):
+    plain, x = nn.Conv2d(3, 8, 4, 4).to(device).bfloat16(), torch.randn(2, 3, 12, 12).to(device).bfloat16()
+    fused, last = apex.fuse(copy.deepcopy(plain)), x.contiguous(memory_format=torch.channels_last)
+    for view in (x[..., :8], x[:, :1].expand_as(x), x.mT, last[..., :8]):
+        assert fused(view).stride() == plain(view).stride()
+
+
 @pytest.mark.parametrize(
     "change", [{"stride": (2, 2)}, {"padding": (1, 1)}, {"dilation": (2, 2)}, {"padding": "same", "stride": (1, 1)}]
 )

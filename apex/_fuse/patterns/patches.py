@@ -46,4 +46,12 @@ def apply(module: Any, x: Tensor) -> Any:
         patches = patches.unfold(dim, size, size)
     rows = patches.movedim(1, x.dim() - 1).to(dtype, memory_format=torch.contiguous_format).flatten(x.dim() - 1)
     y = functional.linear(rows, weight.flatten(1), bias).movedim(-1, 1)
-    return y.contiguous() if x.is_contiguous() and weight.is_contiguous() else y  # as torch lays it out
+    return y if _has_channels_last(x) or _has_channels_last(weight) else y.contiguous()  # as torch lays it out
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    """By the order of the strides, since a crop is dense in neither layout."""
+    if x.is_contiguous():
+        return False
+    strides = x.movedim(1, -1).stride()
+    return strides[-1] > 0 and list(strides) == sorted(strides, reverse=True)

@@ -77,7 +77,10 @@ class Calls(Tape):
 
     def run_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NotImplemented, with nothing done, if the module must be called as usual."""
-        forward = type(module).forward
+        try:
+            forward = type(module).forward
+        except AttributeError:  # it is scripted
+            return NotImplemented
         if len(args) == 1 and not kwargs and (forward is _LINEAR or not _torch.children_of(module)):
             if forward is _LINEAR and functional.linear in HANDLERS:
                 return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"))

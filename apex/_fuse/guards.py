@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from types import MethodType
 from typing import Any
 
+from torch import nn
+
 from apex import _torch
 
 _answers: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDictionary()
@@ -12,7 +14,10 @@ _answers: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDicti
 
 def original_of(cls: Any) -> Any:
     """The class that a fused one was made from, even under a subclass such as FSDP's; any other as it is."""
-    return getattr(cls.forward, "_apex_original", cls)
+    try:
+        return getattr(cls.forward, "_apex_original", cls)
+    except AttributeError:  # a scripted module's class has no forward to read
+        return nn.Module
 
 
 class _Unannounced:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from apex import _torch
@@ -25,7 +25,7 @@ identify = match.Matcher(_find)
 
 def is_candidate(module: nn.Module) -> bool:
     """Whether a trace is worth its time. torch's other layers are known to be neither."""
-    return not (_torch.children_of(module) or isinstance(module, _OTHER_LAYERS))
+    return not (_torch.children_of(module) or isinstance(module, (_OTHER_LAYERS, jit.ScriptModule)))
 
 
 _OTHER_LAYERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.Conv1d, nn.Conv2d, nn.Conv3d, LazyModuleMixin)

@@ -131,6 +131,28 @@ def test_it_converts_as_before(device, convert):
     assert_close(model(x), convert(apex.fuse(model), x)(x), rtol=1e-4, atol=1e-4)
 
 
+class AroundAPart(nn.Module):
+    def __init__(self, part):
+        super().__init__()
+        self.norm, self.layer, self.part = nn.LayerNorm(24), nn.Linear(24, 24), part
+
+    def forward(self, x):
+        return x + self.part(self.layer(self.norm(x)))
+
+
+@pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("make", [nn.Tanh, lambda: nn.Sequential(nn.Linear(24, 24), nn.LayerNorm(24))])
+def test_a_scripted_part_is_called_as_usual(device, make, is_traced):
+    part, x = make().to(device), torch.randn(5, 24, device=device)
+    plain = AroundAPart(part).to(device)
+    model = copy.deepcopy(plain)
+    model.part = torch.jit.trace(part, x) if is_traced else torch.jit.script(part)
+    assert apex.fusion_report(apex.fuse(model)).swapped == {"": "block", "norm": "LayerNorm"}
+    assert_close(model(x), plain(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm", "GroupNorm"])
 def test_a_wrong_shape_is_still_an_error(device, kind):
     with pytest.raises(RuntimeError):

@@ -121,7 +121,8 @@ def _quantised(matrix: Tensor, maxima: Tensor, dtype: torch.dtype) -> tuple[Tens
     exponents = (maxima.view(torch.int32) + 0x1FFFFF >> 23) - _TOP[dtype]
     scales = (exponents.clamp(min=1) << 23).view(torch.float32).where(maxima.isfinite(), torch.nan).unsqueeze(1)
     limit = 1.75 * 2 ** _TOP[dtype]
-    return (matrix / scales).clamp(-limit, limit).to(dtype).contiguous(), scales
+    # torch.compile would drop a `contiguous` that one size does not need, though padding by 0 keeps a transpose.
+    return (matrix / scales).clamp(-limit, limit).to(dtype, memory_format=torch.contiguous_format), scales
 
 
 def _on_kernel(x: Tensor) -> bool:

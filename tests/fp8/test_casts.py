@@ -55,6 +55,17 @@ def test_any_sizes_and_forms(device):
     check()
 
 
+def test_a_compiled_cast_is_dense_with_and_without_padding(device):
+    """The GPU's GEMM refuses any other layout, where a CPU's product would not notice."""
+    torch.compiler.reset()
+    form = Form(True, E4M3, True, True)
+    compiled = torch.compile(lambda x: fp8_casts.cast([x], form), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (69, 32):
+        cast = compiled(x := spread(rows, 48, device))
+        assert_exact(cast, x, form)
+        assert cast.by_columns.is_contiguous()
+
+
 @both_recipes
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("shape", [(1, 16), (128, 128), (129, 144), (383, 400)])

@@ -199,7 +199,7 @@ class OpContract:
         with NativeCalls() as native:
             run(self.module(kernel_device), *self.inputs(kernel_device))
         for op, args in native.calls:
-            for index, parameter in enumerate(op._schema.arguments):
+            for index, parameter in enumerate(op._schema.arguments[: len(args)]):  # defaults are left out
                 if parameter.alias_info and args[index] is not None and parameter.name not in self.workspaces:
                     with pytest.raises(RuntimeError, match=r"needs|must be"):
                         op(*args[:index], args[index][1:], *args[index + 1 :])

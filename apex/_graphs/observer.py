@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from apex._graphs import members, trees
 from apex._graphs.members import Members
 from apex._graphs.questions import Formula, Origins
+from apex._ops import capture
 
 READS_VALUE = "reads a tensor's value on the host; return the tensor, and read it outside the step"
 SHAPE_FROM_DATA = "makes a shape that depends on data; keep the shape fixed, with torch.where or a mask"
@@ -81,6 +82,10 @@ class Observer:
         """
         raise NotImplementedError
 
+    def on_test(self, test: Callable[..., bool], *args: Any) -> bool:
+        """In place of a test that one of apex's ops makes of a tensor's values."""
+        raise NotImplementedError
+
     def on_wait(self, reason: str) -> None:
         """Just before an operator that no graph can hold, mostly because it waits for the device."""
         raise NotImplementedError
@@ -100,7 +105,8 @@ class Observer:
         plain_zero_grad = nn.Module.zero_grad
         with members.listening(notice), members.replaced(nn.Module, "zero_grad", zero_grad), self._shadows, _Mode(self):
             self._cast_shadows()
-            yield
+            with members.replaced(capture.current, "asks", self.on_test):
+                yield
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -89,6 +89,7 @@ class Recorder(Observer):
         self._after_graph: list[Action] = []
         self._input_versions = list(map(questions.version, copies))
         self._versions = list(map(questions.version, self.parameters))
+        self._answers = {text: formula(copies) for text, formula in findings.tests.items()}
         self._has_used_gradients = False
         self._announcements: list[_Announcement] = []
         self._may_share_unused = False
@@ -239,6 +240,15 @@ class Recorder(Observer):
         if formula.reads_inputs:
             self.recording.questions[repr(formula)] = Question(formula, answer)
         return answer
+
+    def on_test(self, test: Callable[..., bool], *args: Any) -> bool:
+        with self.paused():
+            formula = self.origins.formula(test, args, {})
+            if formula is None or (text := repr(formula)) not in self._answers or self._changed_inputs():
+                return False
+        if formula.reads_inputs:
+            self.recording.questions[text] = Question(formula, self._answers[text])
+        return self._answers[text]
 
     def on_wait(self, reason: str) -> None:
         self._refuse(reason)

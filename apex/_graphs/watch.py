@@ -40,6 +40,8 @@ class Findings:
     #: The `zero_grad` calls that came before any use of a gradient, and any question.
     first_calls: list[Callable[[], Any]] = field(default_factory=list)
     has_backward: bool = False
+    #: The tests of apex's ops that follow from the inputs, by their text.
+    tests: dict[str, Formula] = field(default_factory=dict)
     #: For a model: the results that a gradient came back through.
     differentiated: set[int] = field(default_factory=set)
     #: Whether a graph that is still there was captured from these.
@@ -132,6 +134,13 @@ class Watch(Observer):
 
     def on_question(self, formula: Formula) -> None:
         self._may_clear_first &= not formula.reads_inputs  # the call that is captured may get another answer
+
+    def on_test(self, test: Callable[..., bool], *args: Any) -> bool:
+        with self.paused():
+            if formula := self.origins.formula(test, args, {}):
+                self.findings.tests[repr(formula)] = formula
+                self.on_question(formula)
+            return test(*args)
 
     def on_wait(self, reason: str) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -11,6 +11,8 @@ from torch import Tensor
 class _Capture(threading.local):
     #: While apex captures a graph: whether `test(*args)` holds, and will be checked before every replay.
     guarantees: Callable[..., bool] | None = None
+    #: While apex watches or captures a call: what stands in for `test(*args)` in `is_sure`.
+    asks: Callable[..., bool] | None = None
 
 
 current = _Capture()
@@ -21,7 +23,10 @@ def may_read(tensor: Tensor) -> bool:
 
 
 def is_sure(test: Callable[..., bool], tensor: Tensor, *args: Any) -> bool:
-    """`test`'s answer. Under a capture it is False, unless every replay will be sure of it."""
-    if may_read(tensor):
-        return test(tensor, *args)
-    return current.guarantees is not None and current.guarantees(test, tensor, *args)
+    """`test`'s answer. Under a capture it is False, unless the watched call ran the same test.
+
+    Unlike `guarantees` it leaves the graph in one piece, which checkpointed layers need for their random numbers.
+    """
+    if current.asks is not None:
+        return current.asks(test, tensor, *args)
+    return may_read(tensor) and test(tensor, *args)

@@ -64,10 +64,11 @@ def rows_to_keep(labels: Tensor, ignore_index: int, weight: Tensor) -> int | Non
 def _rows_in_a_graph(labels: Tensor, ignore_index: int, weight: Tensor) -> int | None:
     """Each number needs a graph of its own, so there is just one: a quarter, which holds a masked language model's."""
     previous, _ = _history.get((weight.device, weight.shape), (None, 0))
-    if capture.current.guarantees is None or previous is None or previous.last() > previous.rows // 4:
+    guarantees = capture.current.guarantees
+    if guarantees is None or previous is None or previous.last() > previous.rows // 4:
         return None
     kept = round_up(max(labels.numel() // 4, 1), ROW_MULTIPLE)
-    return kept if kept < labels.numel() and capture.is_sure(_count_is_at_most, labels, ignore_index, kept) else None
+    return kept if kept < labels.numel() and guarantees(_count_is_at_most, labels, ignore_index, kept) else None
 
 
 def _count_is_at_most(labels: Tensor, ignore_index: int, rows: int) -> bool:

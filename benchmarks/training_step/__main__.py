@@ -56,9 +56,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def import_for_all(workloads: list[Workload], has_compiler: bool) -> None:
     """Imports once what every forked process would. Nothing here may start CUDA, which does not survive a fork."""
-    sys.modules["torchao"] = None  # type: ignore[assignment]  # transformers would import it, and it starts CUDA
+    hidden = ("torchao", "bitsandbytes")  # transformers or peft would import them, and they start CUDA
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     import_code(workloads)
-    del sys.modules["torchao"]
+    for name in hidden:
+        del sys.modules[name]
     if has_compiler:
         importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()

@@ -1,5 +1,7 @@
 """Attention over a sliding window goes to torch's flash kernel, if the mask is that window and nothing else."""
 
+import warnings
+
 import pytest
 import torch
 from torch.nn import functional
@@ -152,6 +154,7 @@ def test_a_graph_takes_the_window_only_for_batches_that_have_it(device, windows,
         return results
 
     captured = []
-    with graphs_on(device):
+    with graphs_on(device), warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*runs without a CUDA graph")
         compare(program, with_graphs, replays=6, captures=1 + has_padding, tolerance=1e-3)
     assert [count > 0 for count in captured[10:15]] == [True, True, True, True, False]

@@ -29,7 +29,8 @@ def pytest_configure(config):
 
 
 def _can_run_on_nccl(item):
-    is_on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") in ("cpu", "stand-in")
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_on_cpu = any(params.get(name) in ("cpu", "stand-in") for name in ("device", "kernel_device"))
     return "processes" in item.fixturenames and not is_on_cpu
 
 

@@ -1,6 +1,6 @@
 """`scale_loss`, and the handle through which older programs reach it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -56,8 +56,9 @@ def disable_casts() -> AbstractContextManager[None]:
     return _casts.disabled()
 
 
-def _suspended() -> AbstractContextManager[None]:
-    return _casts.disabled() if torch.compiler.is_compiling() else _casts.Suspended()
+def _suspender() -> Callable[[], AbstractContextManager[None]]:
+    """Not the block itself, which torch 2.10 cannot return from a compiled function."""
+    return _casts.disabled if torch.compiler.is_compiling() else _casts.Suspended
 
 
 def _listed(optimizers: Any) -> list[Any]:
@@ -89,7 +90,7 @@ def _scaled(
         raise RuntimeError("amp.scale_loss: a block for this optimizer is still open; put one after the other")
     _deferral.settle_all()
     if not scaler.dynamic and scaler.loss_scale() == 1 and not any(s.has_masters or s.scaling for s in stashes):
-        with _suspended():
+        with _suspender()():
             yield loss.float()
         return
 
@@ -105,7 +106,7 @@ def _scaled(
         for stash in stashes:
             stash.begin(scaling, claimed)
             stash.in_backward = True
-        with _suspended():
+        with _suspender()():
             yield scaled_loss
     except BaseException:
         for stash in fresh:  # a program may catch an out-of-memory error and go on

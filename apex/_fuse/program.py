@@ -3,7 +3,6 @@
 A step's host time is mostly autograd's and Python's, so a program is planned once and then only replayed.
 """
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -18,9 +17,7 @@ from apex._fuse import guards
 from apex._fuse import tape as tapes
 from apex._fuse.patterns import elementwise, fp8, gated, linear, lora, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
-from apex._ops import backend, beside
-from apex._ops.multi_tensor import arithmetic
-from apex._ops.multi_tensor.operands import Operands
+from apex._ops import backend
 
 _RULES = (
     rotary.take_in_norms,
@@ -107,7 +104,7 @@ class Program:
         if self._casts:
             sources = [values[slot] for slot, _ in self._casts]
             copies = [torch.empty_like(values[slot], dtype=dtype) for slot, dtype in self._casts]
-            _copy_all(copies, sources)
+            _torch.foreach_copy(copies, sources)
             for (slot, _), copy in zip(self._casts, copies, strict=True):
                 values[slot] = copy
         for forward, pick, outputs, finished in self._forward:
@@ -171,14 +168,6 @@ class Program:
         return [next(grads) if is_wanted else None for is_wanted in wants]
 
 
-def _copy_all(copies: list[Tensor], sources: list[Tensor]) -> None:
-    """torch's takes the host less time, and ours the GPU."""
-    if sources[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        arithmetic.scale(Operands([sources, copies], [1], lambda row, column: "a parameter"), 1.0)
-    else:
-        _torch.foreach_copy(copies, sources)
-
-
 def run_portably(nodes: Sequence[Node], values: list[Any], saves: list[Values] | None = None) -> None:
     for position, node in enumerate(nodes):
         results = node.step.portable([values[slot] for slot in node.inputs], saves and saves[position])
@@ -229,10 +218,9 @@ class _Fused(torch.autograd.Function):
             kept[at] = option
         saves: list[Any] = list(map(kept.__getitem__, program.layout.places))
         with backend.without_autocast(present[0]):
-            if not all(map(backend.backward_on_kernel, present)):
-                return None, None, *program.differentiable_backward(kept[: len(program.inputs)], saves, given)
-            with beside.branch() if beside.is_possible(present[0]) else contextlib.nullcontext():
+            if all(map(backend.backward_on_kernel, present)):
                 return None, None, *program.backward(ctx.plan, saves, given)
+            return None, None, *program.differentiable_backward(kept[: len(program.inputs)], saves, given)
 
 
 _apply = _torch.quick_apply(_Fused)

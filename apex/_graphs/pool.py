@@ -13,7 +13,6 @@ from torch import Tensor
 from apex import _torch
 from apex._graphs import refusal
 from apex._graphs.members import replaced
-from apex._ops import beside
 
 #: The allocator may still point at a graph whose capture failed.
 _FAILED: list[torch.cuda.CUDAGraph] = []
@@ -182,14 +181,7 @@ class Pool:
 
 @functools.cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    """The stream of all captures."""
-    stream = _ready_stream(device)
-    beside.STREAMS[stream] = _ready_stream(device)
-    return stream
-
-
-def _ready_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps workspaces for each stream and thread, which must lie outside pools."""
+    """The stream of all captures. cuBLAS keeps workspaces for each stream and thread, which must lie outside pools."""
     stream = torch.cuda.Stream(device)
     with (
         torch.cuda.stream(stream),

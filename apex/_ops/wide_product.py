@@ -11,13 +11,9 @@ _WIDENED_AT_ONCE = 1024
 
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """ab in `dtype`. Where there is no such GEMM, it is rounded to the operands' dtype after all."""
-    if a.dtype == dtype:
-        return a.mm(b)
-    return torch.mm(a, b, dtype) if is_written_directly(a, dtype) else a.mm(b).to(dtype)
-
-
-def is_written_directly(a: Tensor, dtype: torch.dtype) -> bool:
-    return a.dtype == dtype or (dtype == torch.float32 and a.is_cuda and _has_wide_gemm(a))
+    if a.dtype != dtype and dtype == torch.float32 and a.is_cuda and _has_wide_gemm(a):
+        return torch.mm(a, b, dtype)
+    return a.mm(b).to(dtype)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, beta: int = 1) -> None:

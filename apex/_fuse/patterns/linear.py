@@ -19,7 +19,7 @@ from apex._fuse.patterns.elementwise import Dropout, cast_slot
 from apex._fuse.patterns.gated import Gated
 from apex._fuse.steps import Graph, Step, Values, step
 from apex._fuse.tape import Tape, handles
-from apex._ops import activation, beside, dense_passes, gated, wide_product
+from apex._ops import activation, dense_passes, gated, wide_product
 
 
 class Layer(Step):
@@ -75,7 +75,7 @@ class Linear(Layer):
         elif wanted[0]:
             grad_x = grad.matmul(matrix) if grad.is_contiguous() else rows.mm(matrix).unflatten(0, grad.shape[:-1])
         if wanted[1]:
-            grad_weight = weight_gradient(rows, x.flatten(0, -2), weight_dtype, self.is_transposed, beside.product)
+            grad_weight = weight_gradient(rows, x.flatten(0, -2), weight_dtype, self.is_transposed)
         return grad_x, grad_weight, grad_bias, grad_up
 
     def backward_after(self, grad: Tensor, kept: Any, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
@@ -85,11 +85,9 @@ class Linear(Layer):
         return dense_passes.backward(grad, self.dtype, bias_dtype, kind, kept)
 
 
-def weight_gradient(
-    grad: Tensor, x: Tensor, dtype: torch.dtype, is_transposed: bool = False, product: Any = wide_product.product
-) -> Tensor:
+def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype, is_transposed: bool = False) -> Tensor:
     left, right = (x, grad) if is_transposed else (grad, x)
-    return product(left.t(), right, dtype)
+    return left.t().mm(right) if dtype == grad.dtype else wide_product.product(left.t(), right, dtype)
 
 
 def record(tape: Tape, x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> Any:

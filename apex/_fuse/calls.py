@@ -26,7 +26,7 @@ _HARMLESS_METHODS = {
     dict: {"get", "pop"},
     ContextVar: {"get"},
 }
-_LINEAR, _DROPOUT = guards.stock_forward(nn.Linear), guards.stock_forward(nn.Dropout)
+_DROPOUT = guards.stock_forward(nn.Dropout)
 
 
 class Calls(Tape):
@@ -81,8 +81,8 @@ class Calls(Tape):
             forward = type(module).forward
         except AttributeError:  # it is scripted
             return NotImplemented
-        if len(args) == 1 and not kwargs and (forward is _LINEAR or not _torch.children_of(module)):
-            if forward is _LINEAR and functional.linear in HANDLERS:
+        if len(args) == 1 and not kwargs and (forward is guards.LINEAR or not _torch.children_of(module)):
+            if forward is guards.LINEAR and functional.linear in HANDLERS:
                 return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"))
             if forward is _DROPOUT and functional.dropout in HANDLERS:
                 return elementwise.dropout(self, args[0], module.p, module.training, module.inplace)

@@ -17,8 +17,6 @@ from apex._fuse import calls, guards, leaves, loss, stack, transformers
 from apex._fuse.patterns import fp8, patches
 from apex._ops import backend
 
-_LINEAR = guards.stock_forward(nn.Linear)
-
 
 def is_swapped(module: nn.Module) -> bool:
     return any(hasattr(vars(kind).get("forward"), "_apex_original") for kind in type(module).__mro__)
@@ -56,7 +54,7 @@ def _kept_forwards(module: nn.Module) -> list[str]:
 
 @functools.cache
 def fused(original: Any) -> type[nn.Module]:
-    is_linear = original.forward is _LINEAR or transformers.is_conv1d(original.forward)
+    is_linear = original.forward is guards.LINEAR or transformers.is_conv1d(original.forward)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_linear:

@@ -25,7 +25,6 @@ RECIPES = ("tensorwise", "rowwise")
 #: An attribute of a layer that was considered and stays wide: the reason.
 _REASON = "_apex_wide"
 _OLDEST_CARD = (8, 9)
-_LINEAR = guards.stock_forward(nn.Linear)
 _HEADS = {"head", "lm_head", "classifier", "score"}
 
 #: For each linear layer, what `CHOICE` is to hold, or the reason.
@@ -153,7 +152,7 @@ def _roles(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 def _obstacle(layer: Any) -> str | None:
     forward = forward_of(layer)
-    if not (forward is _LINEAR or transformers.is_conv1d(forward)) or _torch.children_of(layer):
+    if not (forward is guards.LINEAR or transformers.is_conv1d(forward)) or _torch.children_of(layer):
         return "it is no plain linear layer"
     weight = layer.weight
     # FSDP2 has a plain weight in a DTensor's place during a call.

@@ -35,6 +35,9 @@ def stock_forward(cls: Any) -> Any:
     return cls.forward if getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__ else None
 
 
+LINEAR = stock_forward(nn.Linear)
+
+
 def answers_so_far() -> dict[int, bool] | None:
     """Under an activation checkpoint: by a module's id, whether its call was skipped.
 

@@ -21,7 +21,6 @@ NAME = "linear cross-entropy"
 HEAD, SKIPS = "_apex_head", "_apex_skips_logits"
 Skips = Literal["never", "in training", "always"]
 
-_LINEAR = guards.stock_forward(nn.Linear)
 _SHARDERS = ("torch.distributed.", "deepspeed.")
 _OWN_LOSS = "compute it with apex.losses.linear_cross_entropy, or pass keep_logits=True"
 NO_HEAD = f"it has no output layer that get_output_embeddings names; {_OWN_LOSS}"
@@ -43,7 +42,7 @@ def _layers_of(head: nn.Module | None) -> list[nn.Linear]:
     """The plain linear layers that end a head: itself, or the base and the adapters of a wrapped one."""
     layers: list[Any] = [] if head is None else [part for part in head.modules() if isinstance(part, nn.Linear)]
     classes = max((layer.out_features for layer in layers), default=0)
-    return [layer for layer in layers if layer.out_features == classes and type(layer).forward is _LINEAR]
+    return [layer for layer in layers if layer.out_features == classes and type(layer).forward is guards.LINEAR]
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -140,7 +139,7 @@ class _Deferring:
             if len(dtypes) == 1 and x.shape[-1:] == weight.shape[1:] and x.device == weight.device and x.numel():
                 term = Term(operands, dtypes.pop(), self.copies or not isinstance(weight, nn.Parameter))
                 return deferred.defer(self.outcome, term, operands, (*x.shape[:-1], weight.shape[0]))
-        return _LINEAR(self.layer, input)
+        return guards.LINEAR(self.layer, input)
 
 
 def _caller() -> tuple[Any, ...]:
@@ -160,7 +159,7 @@ def _deferring(
     before = {}
     for layer in layers:
         own, slot = vars(layer), _slot_of(layer)
-        if slot not in own or getattr(own[slot], "__func__", None) is _LINEAR:
+        if slot not in own or getattr(own[slot], "__func__", None) is guards.LINEAR:
             before[layer] = own.get(slot)
             # A sharder's hook frees the weight as soon as the layer returns.
             own[slot] = _Deferring(layer, outcome, may_outlive or _torch.has_hooks(layer) or _torch.has_hooks(head))

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from apex import _torch
 from apex._native import KERNEL_DTYPES
+from apex._ops.backend import PLAIN_TYPES
 
 #: A step, the slots that it reads, and those that it fills. Slot 0 holds None.
 Node = tuple[Any, tuple[int, ...], tuple[int, ...]]
@@ -21,7 +22,6 @@ Handler = Callable[..., Any]
 
 #: By the function or tensor method that they stand for. The patterns fill it.
 HANDLERS: dict[Any, Handler] = {}
-_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def handles(*functions: Any) -> Callable[[Handler], Handler]:
@@ -133,7 +133,7 @@ class Tape:
 
     def serves(self, tensor: Any) -> bool:
         return (
-            type(tensor) in _PLAIN_TYPES
+            type(tensor) in PLAIN_TYPES
             and tensor.dtype in KERNEL_DTYPES
             and tensor.device == self.device
             and tensor.layout is torch.strided

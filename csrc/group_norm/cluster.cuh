@@ -8,21 +8,13 @@
 
 #include "cuda/chain.cuh"
 #include "cuda/pack.cuh"
-
-// Kernels that use clusters are empty for older cards, which never launch them.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define APEX_HAS_CLUSTERS 1
-#else
-#define APEX_HAS_CLUSTERS 0
-#endif
+#include "cuda/shared.cuh"
 
 namespace apex::group_norm {
 
-constexpr int kMostClusterBlocks = 16;
+using cuda::shared_address;
 
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+constexpr int kMostClusterBlocks = 16;
 
 // Starts to copy a pack from global to shared memory. L2 fetches its whole line, for the clusters that share it.
 __device__ __forceinline__ void start_copy(uint32_t target, const void* source) {

@@ -3,12 +3,7 @@
 #pragma once
 
 #include "cuda/rows.cuh"
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define APEX_HAS_CLUSTERS 1
-#else
-#define APEX_HAS_CLUSTERS 0
-#endif
+#include "cuda/shared.cuh"
 
 namespace apex::norm {
 
@@ -17,10 +12,6 @@ using namespace cuda;
 constexpr int kQuad = 4;             // the threads of a row that straddles warps are a multiple of this
 constexpr int kMaxPosts = 192;       // warps in a cluster, or quads in a block
 constexpr int kPortableCluster = 8;  // the most blocks that every card with clusters allows
-
-__device__ __forceinline__ uint32_t shared_address(const void* address) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(address));
-}
 
 inline cudaLaunchAttribute cluster_of(unsigned blocks) {
   cudaLaunchAttribute attribute = {};

@@ -9,16 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.normalization import FusedAddLayerNorm, FusedAddRMSNorm, FusedLayerNorm, FusedRMSNorm
-from benchmarks.measure import (
-    Job,
-    check_target,
-    copy_bandwidth,
-    device_time,
-    markdown_table,
-    output_folder,
-    publish,
-    wall_time,
-)
+from benchmarks.measure import Job, check_target, copy_bandwidth, device_time, markdown_table, output_folder, publish
 
 KINDS = {
     "LayerNorm": (FusedLayerNorm, nn.LayerNorm, FusedAddLayerNorm),
@@ -34,8 +25,8 @@ SWEEP_WIDTHS = sorted(
     + [65, 127, 197, 257, 770, 1023, 2049, 4095, 8193, 16383, 32769, 65535]
 )
 EPS = 1e-5
-# Targets, forward and forward + backward: % of the floor, and the wall time of a small input over torch's.
-LEAST_SHARES, MOST_WALL = (95, 88), (2, 1.5)
+# Targets, forward and forward + backward: % of the floor. `benchmarks.small` has those for the wall clock.
+LEAST_SHARES = (95, 88)
 # Targets for forward + backward alone, in % of the floor: with a residual, and at any hidden size of the sweep.
 LEAST_RESIDUAL_SHARE, LEAST_SWEEP_SHARE = 88, 70
 
@@ -95,13 +86,6 @@ def peer_table(peers: Sequence[str]) -> str:
             table.append(
                 [f"{kind} {rows}×{width}", pair(floors(x)), pair(shares(floors(x), times[0])), *map(pair, times)]
             )
-    clock = functools.partial(wall_time, calls=200, repeats=7)
-    for kind in KINDS:
-        x, dy = activations(512, 768)
-        times = [both_times(clock, layer, [x], [dy]) for layer in contenders(kind, 768, peers).values()]
-        met = all(ours <= most * theirs for ours, theirs, most in zip(times[0], times[1], MOST_WALL, strict=True))
-        check_target(f"{kind} 512×768, wall: within {MOST_WALL} times torch's", met)
-        table.append([f"{kind} 512×768, *wall*", "", "", *map(pair, times)])
     return markdown_table(
         ["µs, forward / forward + backward", "Floor", "apex, % of floor", "apex", "torch", *peers], table
     )

@@ -38,7 +38,9 @@ def _before(statements: Sequence[ast.stmt], after: _Fates, found: dict[ast.AST, 
             fates = {}
             _use(fates, statement.value, {_HANDED_OUT})
         elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
-            for part in (getattr(call.func, "value", None), *call.args, *call.keywords):
+            # To drop an entry, as a decorator may do to its keywords, hands the others to nobody.
+            owner = None if _callee(call) == "pop" else getattr(call.func, "value", None)
+            for part in (owner, *call.args, *call.keywords):
                 _use(fates, part, {_HANDED_OUT})
         elif isinstance(statement, ast.AugAssign):
             is_list = isinstance(statement.value, (ast.Tuple, ast.List))

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from torch import nn
 
-from apex._fuse import classes, heads, loss, peft, transformers
+from apex._fuse import classes, guards, heads, loss, peft, transformers
 from apex._fuse import fp8 as narrow
 from apex._fuse.patterns import experts
 from apex._fuse.plan import Plan, Verdict
@@ -42,6 +42,9 @@ def fuse(
     _check(model)
     if keep_logits and not eval_logits:
         raise ValueError("apex.fuse: keep_logits=True and eval_logits=False contradict each other; give one of them")
+    if graphs and not classes.may_subclass(graphed.class_without_graphs(type(model))):
+        name = type(model).__name__
+        raise ValueError(f"apex.fuse: graphs=True cannot serve {name}, since {guards.READS_CLASS}; use apex.capture")
     decisions = narrow.decide(model, fp8, fp8_exclude, graphs)
     graphed.disable(model)
     narrow.mark(model, decisions)

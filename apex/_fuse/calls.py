@@ -81,6 +81,8 @@ class Calls(Tape):
             forward = type(module).forward
         except AttributeError:  # it is scripted
             return NotImplemented
+        if guards.is_wrapped(forward):
+            return NotImplemented
         if len(args) == 1 and not kwargs and (forward is guards.LINEAR or not _torch.children_of(module)):
             if forward is guards.LINEAR and functional.linear in HANDLERS:
                 return linear.record(self, args[0], tensor_of(module, "weight"), tensor_of(module, "bias"))

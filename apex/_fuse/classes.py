@@ -43,7 +43,12 @@ def why_not_swappable(module: nn.Module) -> str | None:
         return "it is scripted"
     if "forward" in vars(module) and not _kept_forwards(module):
         return "its forward has been replaced; call apex.fuse before whatever wraps it"
-    return None
+    return None if may_subclass(type(module)) else guards.READS_CLASS
+
+
+def may_subclass(kind: Any) -> bool:
+    original = guards.original_of(kind)
+    return transformers.expects_subclasses(original) or not guards.reads_its_class(original.forward)
 
 
 def _kept_forwards(module: nn.Module) -> list[str]:
@@ -75,7 +80,7 @@ def fused(original: Any) -> type[nn.Module]:
                 return result
         return original.forward(self, *args, **kwargs)
 
-    forward._apex_original = original  # type: ignore[attr-defined]
+    forward._apex_original, forward._apex_forward = original, forward  # type: ignore[attr-defined]
     # Trainer and generate read the signature. torch.fx reads it only through `__wrapped__`, which accelerate would
     # follow back to the unfused function of a whole model.
     signature = forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
@@ -85,7 +90,7 @@ def fused(original: Any) -> type[nn.Module]:
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {"forward": forward, "__reduce_ex__": _reduce, "__prepare_scriptable__": _unfused}
     members = names | methods | transformers.overrides(original)
-    return guards.subclass(original, members, is_announced=transformers.is_model_class(original))
+    return guards.subclass(original, members, is_announced=transformers.expects_subclasses(original))
 
 
 def has_head(module: nn.Module) -> bool:

@@ -1,13 +1,19 @@
 """What fused code asks before it does a module's arithmetic in place of calling the module."""
 
+import dis
+import functools
+import re
 import weakref
 from collections.abc import Iterable
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 from apex import _torch
+
+#: Why a module cannot be given a subclass, or be traced as one.
+READS_CLASS = "its forward asks for its exact class, which fusing would change"
 
 _answers: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDictionary()
 
@@ -18,6 +24,39 @@ def original_of(cls: Any) -> Any:
         return getattr(cls.forward, "_apex_original", cls)
     except AttributeError:  # a scripted module's class has no forward to read
         return nn.Module
+
+
+def is_wrapped(forward: Any) -> bool:
+    """Whether it is a fused class's forward under a decorator, which has copied that one's attributes."""
+    return getattr(forward, "_apex_forward", forward) is not forward
+
+
+def reads_its_class(forward: Any) -> bool:
+    """Whether it or a decorator of it could act otherwise in a subclass, as after `if type(self) is Block`."""
+    return type(forward) is FunctionType and (
+        _takes_class(forward.__code__) or reads_its_class(getattr(forward, "__wrapped__", None))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes_class(code: CodeType) -> bool:
+    """Or that class's `forward`. To read another attribute of it, or to format it, gives what it gave before."""
+    if not code.co_argcount or {"type", "__class__"}.isdisjoint(code.co_names):
+        return False
+    own, text = code.co_varnames[0], " ".join(filter(None, map(_word_of, dis.get_instructions(code))))
+    return bool(re.search(rf"(?<!\S)(type {own} \(\)|{own} \.__class__) (\.forward |[^.{{])", text))
+
+
+def _word_of(instruction: dis.Instruction) -> str:
+    """The same on every version of Python."""
+    name, value = instruction.opname, instruction.argval
+    if name in ("PUSH_NULL", "PRECALL", "EXTENDED_ARG"):
+        return ""
+    if name in ("LOAD_ATTR", "LOAD_METHOD"):
+        return f".{value}"
+    if "LOAD_FAST" in name or name in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        return " ".join(value) if isinstance(value, tuple) else value
+    return "()" if name.startswith("CALL") else "{}" if name.startswith(("FORMAT", "CONVERT")) else "?"
 
 
 class _Unannounced:

@@ -228,6 +228,9 @@ class Subject:
 
 @functools.cache
 def _watching(original: Any) -> Any:
+    if guards.reads_its_class(original.forward):
+        raise Mismatch(guards.READS_CLASS)
+
     def read(self: Any, name: str) -> Any:
         if name == "training":
             raise Mismatch("it branches on the training mode")

@@ -100,6 +100,16 @@ def is_model_class(kind: type) -> bool:
     return base is not None and issubclass(kind, base)
 
 
+def expects_subclasses(kind: type) -> bool:
+    """Whether a subclass needs its `__init_subclass__`.
+
+    A model's notes which outputs can be recorded. In later releases a layer's wraps `forward` in the activation
+    checkpoint, of which only the outermost acts.
+    """
+    hook = getattr(kind.__init_subclass__, "__func__", None)
+    return is_model_class(kind) or _is_function(hook, "modeling_layers", "GradientCheckpointingLayer.__init_subclass__")
+
+
 def head_of(model: Any) -> nn.Module | None:
     """The output layer of a model that can compute a loss."""
     if "labels" not in _parameters_of(type(model)):

@@ -1,6 +1,7 @@
 """Real families of models, fused with no knowledge of them."""
 
 import copy
+import inspect
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def with_image(model, device):
         pixels = torch.randn(8, 3 * vision.temporal_patch_size * vision.patch_size**2)
         extras, count = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 2, 2]] * 2)}, 1
     inputs["input_ids"][:, 1 : 1 + count] = config.image_token_id
-    if "mm_token_type_ids" in model.forward.__wrapped__.__code__.co_varnames:
+    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
         extras["mm_token_type_ids"] = (inputs["input_ids"] == config.image_token_id).int()
     return inputs | {name: tensor.to(device) for name, tensor in extras.items()}
 

@@ -173,6 +173,8 @@ def test_activation_checkpoints(device, family, reentrant):
     fused, plain = pair(family, device, use_cache=False)
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_step(fused, plain, **batch(device))
+    # An equal step does not show that any layer was computed again.
+    assert "norm_forward" in kernels_of(fused(**batch(device)).loss.backward)
 
 
 @both_kinds

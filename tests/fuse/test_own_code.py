@@ -1,6 +1,7 @@
 """Whatever a module's own code does with its tensors means the same once it is fused."""
 
 import contextvars
+import functools
 import gc
 import linecache
 import weakref
@@ -184,6 +185,72 @@ class Clamped(own.Apart):
 )
 def test_the_report_says_why_a_module_is_left(build, reason):
     assert reason in apex.fusion_report(apex.fuse(build())).left[""]
+
+
+def doubled_if_outermost(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        return forward(self, x) * (2 if type(self).forward is wrapper else 1)
+
+    return wrapper
+
+
+class Outermost(own.PreNorm):
+    forward = doubled_if_outermost(own.PreNorm.forward)
+
+
+class Exact(own.PreNorm):
+    def forward(self, x):
+        return x + self.feed(self.a(x)) * (2 if self.__class__ is Exact else 1)
+
+
+class ByOwnClass(own.PreNorm):
+    def forward(self, x):
+        return x + super(type(self), self).forward(x)
+
+
+class ExactNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x) * 2 if type(self) in {ExactNorm} else super().forward(x)
+
+
+class Named(own.PreNorm):
+    def forward(self, x):
+        if x.dim() != 3:
+            raise ValueError(f"{type(self).__name__}, {self.__class__} and {type(self)!r} take 3-D, not {type(x)}")
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Outermost, Exact, ByOwnClass, ExactNorm])
+def test_a_module_that_asks_for_its_exact_class_keeps_it(device, kind):
+    block = own.PreNorm(own.Apart, 0.0)
+    block.a = kind(WIDTH) if kind is ExactNorm else kind(own.Apart, 0.0)
+    fused, plain = pair(block, device)
+    report = apex.fusion_report(fused)
+    assert report.swapped[""] == "block"
+    assert "exact class" in report.left["a"]
+    assert_same_step(fused, plain, activations(device))
+    assert_same_step(fused.a, plain.a, activations(device))
+
+
+def test_graphs_refuse_such_a_model_before_anything_changes():
+    model = Exact(own.Apart, 0.0)
+    with pytest.raises(ValueError, match=r"Exact.*exact class.*apex\.capture"):
+        apex.fuse(model, graphs=True)
+    assert not apex.fusion_report(model).swapped
+
+
+def test_a_module_may_name_its_class():
+    assert apex.fusion_report(apex.fuse(Named(own.Apart, 0.0))).swapped[""] == "block"
+
+
+@pytest.mark.parametrize("part", ["feed", "b"])
+def test_a_decorator_on_a_fused_class_is_called(device, monkeypatch, part):
+    fused, plain = pair(own.PreNorm(own.Apart, 0.0), device)
+    for model in (fused, plain):
+        kind = type(getattr(model, part))
+        monkeypatch.setattr(kind, "forward", doubled_if_outermost(kind.forward))
+    assert_same_step(fused, plain, activations(device))
 
 
 CALLER = contextvars.ContextVar("caller", default=None)

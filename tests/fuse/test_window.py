@@ -76,7 +76,8 @@ def test_the_flash_kernel_sees_just_the_window(before, after, width):
 @pytest.mark.parametrize(("family", "layers"), [("mistral", 2), ("gemma2", 1), ("gemma3_text", 2)])
 def test_a_step_is_the_same(device, windows, family, layers, checkpointing):
     fused, plain = pair(family, device, sliding_window=WIDTH)
-    layers *= plain.config._attn_implementation == "sdpa"  # later releases give Gemma 2 eager attention
+    if family == "gemma2" and plain.config._attn_implementation == "eager":  # as in later releases
+        layers = 0
     if checkpointing:
         fused.gradient_checkpointing_enable()
     assert_same(fused, plain, device)

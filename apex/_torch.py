@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from apex._library import OLDEST_TORCH, dotted, parse_version
 
@@ -612,6 +613,7 @@ _plain_skip = _private("torch.amp.GradScaler._maybe_opt_step", callable)
 _global_step_hooks = [
     _private(f"torch.optim.optimizer._global_optimizer_{when}_hooks", _lists_hooks) for when in ("pre", "post")
 ]
+_own_step_hooks: set[int] = set()
 #: As a subclass's ``__torch_function__``, it has torch's functions return plain tensors.
 no_torch_function = _private("torch._C._disabled_torch_function_impl", callable)
 
@@ -676,7 +678,15 @@ def skips_as_torch_does(kind: type) -> bool:
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    return any((optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_global_step_hooks))
+    """Not counting those from `after_every_step`."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    return any(_global_step_hooks) and any(hooks.keys() - _own_step_hooks for hooks in _global_step_hooks)
+
+
+def after_every_step(hook: Callable[..., None]) -> None:
+    """Of any optimizer, for a hook that reads no gradient and does not care whether the step was skipped."""
+    _own_step_hooks.add(register_optimizer_step_post_hook(hook).id)
 
 
 def register_first_step_post_hook(optimizer: Any, hook: Callable[..., None]) -> Any:

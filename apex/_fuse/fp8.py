@@ -19,6 +19,7 @@ from apex._fuse import classes, fp8_costs, guards, heads, loss, peft, transforme
 from apex._fuse.patterns.fp8 import CHOICE
 from apex._fuse.plan import Verdict, forward_of, is_linear, sizes_of
 from apex._native import KERNEL_DTYPES
+from apex._ops import fp8_kept
 from apex._ops.fp8_casts import ALIGNMENT, MOST_PARTS
 
 RECIPES = ("tensorwise", "rowwise")
@@ -70,6 +71,7 @@ def decide(model: nn.Module, recipe: Any, exclude: Any, has_graphs: bool) -> Dec
 
 def mark(model: nn.Module, decisions: Decisions) -> None:
     """In place of any earlier decisions."""
+    fp8_kept.release(model.parameters())
     for module in model.modules():
         own, decision = vars(module), decisions.get(module)
         own.pop(_REASON, None)

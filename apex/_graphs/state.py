@@ -14,13 +14,14 @@ from apex import _torch
 from apex._graphs import trees
 from apex._graphs.members import Members
 from apex._graphs.variables import Variables
+from apex._ops import fp8_kept
 
 _VARIES = object()
 _traits = operator.attrgetter("requires_grad", "dtype", "shape")
 
 
 def settings(device_type: str) -> Hashable:
-    """torch's switches that choose kernels."""
+    """The switches that choose kernels."""
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -36,6 +37,7 @@ def settings(device_type: str) -> Hashable:
         cuda.flash_sdp_enabled(),
         cuda.mem_efficient_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
+        fp8_kept.generation,
     )
 
 

@@ -1,8 +1,7 @@
 """The three products of linear layers that share an input, on torch's scaled GEMM.
 
 The layers' weights are cast as one matrix, and so are their results' gradients, so that backward has two large GEMMs.
-No cast of a weight outlives its product. A kept one would cost more memory than FP8 saves, and nothing tells of every
-write to a weight. Backward casts the other layout from the maxima that forward found.
+Forward casts one layout, and backward the other from the maxima that forward found, unless fp8_kept.py keeps both.
 """
 
 from collections.abc import Sequence
@@ -13,14 +12,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex import _torch
-from apex._ops import backend, op
-from apex._ops.fp8_casts import E4M3, E5M2, Cast, Form, cast
+from apex._ops import backend, fp8_kept, op
+from apex._ops.fp8_casts import E4M3, E5M2, Cast, Form, Kept, cast, refresh
 
 
 class Spec(NamedTuple):
     rowwise: bool
     dtype: torch.dtype  # of the input and the results
     is_transposed: bool  # the weights are [in, out]
+    kept: Kept | None = None  # the weights' casts
+
+    def for_call(self, weights: Sequence[Tensor]) -> "Spec":
+        """With any kept casts. Backward must get the spec that its forward had."""
+        kept = fp8_kept.find(weights, self.rowwise, not self.is_transposed)
+        return self if kept is None else self._replace(kept=kept)
 
     def of_input(self, by_rows: bool, by_columns: bool) -> Form:
         """The results need the input by rows, and the weights' gradients need it by columns."""
@@ -46,6 +51,8 @@ def forward(spec: Spec, x: Cast, weights: Sequence[Tensor], biases: Sequence[Any
 
 
 def input_gradient(spec: Spec, grad: Cast, weights: Sequence[Tensor], maxima: Tensor) -> Tensor:
+    if spec.kept is None:
+        fp8_kept.count_backward(weights, spec.rowwise, not spec.is_transposed)
     _, matrix, scales = _cast_weights(spec, weights, spec.is_transposed, maxima)
     return product(grad.by_rows, grad.row_scales, matrix, scales, spec.dtype)
 
@@ -79,7 +86,10 @@ def _is_aligned(bias: Tensor) -> bool:
 
 def _cast_weights(spec: Spec, weights: Sequence[Tensor], by_rows: bool, maxima: Tensor | None) -> Sequence[Any]:
     """The maxima, one layout and its scales."""
-    result = cast(weights, Form(spec.rowwise, E4M3, by_rows, not by_rows), not spec.is_transposed, maxima)
+    if spec.kept is None:
+        result = cast(weights, Form(spec.rowwise, E4M3, by_rows, not by_rows), not spec.is_transposed, maxima)
+    else:
+        result = refresh(spec.kept, weights, spec.rowwise, not spec.is_transposed, maxima)
     return result[:3] if by_rows else (result.maxima, result.by_columns, result.column_scales)
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from apex._ops import backend, gated, op
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-ALIGNMENT, MOST_PARTS = 16, 3
+ALIGNMENT, MOST_PARTS, _TILE = 16, 3, 128
 _TOP = {E4M3: 8, E5M2: 15}  # the largest value is 1.75 times 2 to this power
 
 _GATED = "Tensor first, Tensor? up, int activation, bool gate_last"
@@ -23,7 +23,7 @@ _TARGET = (
 )
 _cast_kernel = op.kernel(
     "fp8_cast(Tensor first, Tensor? second, Tensor? third, bool stacked, Tensor? row_maxima, bool is_measured,"
-    f" {_TARGET}) -> ()"
+    f" Tensor(f!)? hash, Tensor(g!)? stamps, {_TARGET}) -> ()"
 )
 _gated_kernel = op.kernel(
     f"fp8_cast_gated({_GATED}, Tensor(a!) by_rows, Tensor(b!) row_scales, Tensor(c!)? bounds) -> ()"
@@ -53,6 +53,14 @@ class Cast(NamedTuple):
     column_scales: Any
 
 
+class Kept(NamedTuple):
+    """Both layouts of a matrix in E4M3, which `refresh` keeps true to it."""
+
+    cast: Cast
+    stamps: Tensor  # for each tile, the hash of the matrix that it was last cast from, or 0
+    hash: Any = None  # of the matrix in one forward pass, which has a tensor of its own for it
+
+
 def cast(
     parts: Sequence[Tensor],
     form: Form,
@@ -65,14 +73,28 @@ def cast(
     The pass that finds the maxima is spared by those of an earlier cast, or without `rowwise` by each row's.
     """
     first = parts[0]
-    if not _on_kernel(first):
+    if not on_kernel(first):
         return portable(torch.cat([part.flatten(0, -2) for part in parts], 0 if stacked else 1), form, maxima)
-    columns = first.shape[-1]
-    rows = first.numel() // columns
-    for part in parts[1:]:
-        rows, columns = (rows + part.shape[0], columns) if stacked else (rows, columns + part.shape[-1])
-    result, absent = _allocate(first, rows, columns, form, maxima), (None,) * (MOST_PARTS - len(parts))
-    _cast_kernel(*map(_aligned, parts), *absent, stacked, row_maxima, maxima is not None, form.rowwise, *result)
+    result = _allocate(first, *_joined_sizes(parts, stacked), form, maxima)
+    _cast_kernel(*_operands(parts), stacked, row_maxima, maxima is not None, None, None, form.rowwise, *result)
+    return result
+
+
+def new_kept(shapes: Sequence[torch.Size], device: torch.device, rowwise: bool, stacked: bool) -> Kept:
+    """For matrices of these shapes. It is filled by the first `refresh`."""
+    tiles = sum(-(-rows // _TILE) * -(-columns // _TILE) for rows, columns in shapes)
+    stamps = torch.zeros(tiles, dtype=torch.int64, device=device)
+    sizes = _joined_sizes([torch.empty(shape, device="meta") for shape in shapes], stacked)
+    return Kept(_allocate(stamps, *sizes, Form(rowwise, E4M3, True, True), None), stamps)
+
+
+def refresh(kept: Kept, parts: Sequence[Tensor], rowwise: bool, stacked: bool, maxima: Tensor | None = None) -> Cast:
+    """Reads the parts once, and casts them only if they have changed. The device decides, so a graph can too.
+
+    Given an earlier call's maxima it reads nothing, unless a call since then has cast other values.
+    """
+    result = Cast(torch.empty_like(kept.cast.maxima) if maxima is None else maxima, *kept.cast[1:])
+    _cast_kernel(*_operands(parts), stacked, None, maxima is not None, kept.hash, kept.stamps, rowwise, *result)
     return result
 
 
@@ -125,7 +147,7 @@ def _quantised(matrix: Tensor, maxima: Tensor, dtype: torch.dtype) -> tuple[Tens
     return (matrix / scales).clamp(-limit, limit).to(dtype, memory_format=torch.contiguous_format), scales
 
 
-def _on_kernel(x: Tensor) -> bool:
+def on_kernel(x: Tensor) -> bool:
     """torch.compile fuses the portable form with its neighbours."""
     return not torch.compiler.is_compiling() and backend.on_kernel(x)
 
@@ -134,6 +156,18 @@ def _aligned(x: Any) -> Any:
     """A parameter may lie anywhere in a flat buffer."""
     is_ready = x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _operands(parts: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    return *map(_aligned, parts), *(None,) * (MOST_PARTS - len(parts))
+
+
+def _joined_sizes(parts: Sequence[Tensor], stacked: bool) -> tuple[int, int]:
+    columns = parts[0].shape[-1]
+    rows = parts[0].numel() // columns
+    for part in parts[1:]:
+        rows, columns = (rows + part.shape[0], columns) if stacked else (rows, columns + part.shape[-1])
+    return rows, columns
 
 
 def _sizes_of_product(first: Tensor, up: Tensor | None) -> tuple[int, int]:

@@ -48,8 +48,8 @@ fp8::Target target_of(const Operands& operands, int64_t rows, int64_t columns, b
 
 // The parts lie one below the other if `stacked`, and otherwise side by side.
 void fp8_cast(Tensor first, Optional second, Optional third, bool stacked, Optional row_maxima, bool is_measured,
-              bool rowwise, Tensor maxima, Optional by_rows, Optional row_scales, Optional by_columns,
-              Optional column_scales) {
+              Optional hash, Optional stamps, bool rowwise, Tensor maxima, Optional by_rows, Optional row_scales,
+              Optional by_columns, Optional column_scales) {
   const Operands operands("fp8_cast", first);
   fp8::Parts parts = {dtype_of(first), 1, {matrix_of(operands, first, first.scalar_type())}, is_measured, nullptr};
   int64_t rows = parts.each[0].rows, columns = parts.each[0].columns;
@@ -66,8 +66,14 @@ void fp8_cast(Tensor first, Optional second, Optional third, bool stacked, Optio
   }
   operands.require(!row_maxima || !(rowwise || is_measured), "row_maxima only to find a whole matrix's maximum");
   if (row_maxima) parts.row_maxima = operands.floats(*row_maxima, "row_maxima", rows);
-  const auto target =
-      target_of(operands, rows, columns, rowwise, maxima, by_rows, row_scales, by_columns, column_scales);
+  auto target = target_of(operands, rows, columns, rowwise, maxima, by_rows, row_scales, by_columns, column_scales);
+  operands.require(hash.has_value() == stamps.has_value() && !(hash && row_maxima),
+                   "a hash exactly with stamps, and then no row_maxima");
+  if (hash) {
+    target.hash = static_cast<fp8::Hash*>(aligned(operands, *hash, "hash", 1, ScalarType::Long));
+    target.stamps = static_cast<fp8::Hash*>(aligned(operands, *stamps, "stamps", parts.tiles(), ScalarType::Long));
+    target.is_old_hash = is_measured;
+  }
   launch_on(operands.device(), [&](Stream stream) { return fp8::cast(parts, target, stream); });
 }
 

@@ -62,6 +62,34 @@ __device__ __forceinline__ uint2 encode_run(const float (&values)[kRun], bool is
   return is_e5m2 ? in(E5M2{}) : in(E4M3{});
 }
 
+// A thread's share of a matrix's hash. The shares are summed, and each starts from its place, so that order counts.
+class Hasher {
+ public:
+  __device__ __forceinline__ Hasher() { mix(Hash{blockIdx.x} * kThreads + threadIdx.x + 1); }
+
+  __device__ __forceinline__ void take(const float (&run)[kRun]) {
+    APEX_UNROLL
+    for (int i = 0; i < kRun; i += 2) mix(Hash{__float_as_uint(run[i])} << 32 | __float_as_uint(run[i + 1]));
+  }
+
+  // The whole block must call it.
+  __device__ __forceinline__ void add_to(Hash* total) {
+    mix(0);
+    const Hash sum = block_reduce(state_, [](Hash a, Hash b) { return a + b; }, Hash{0});
+    if (threadIdx.x == 0) atomicAdd(total, sum);
+  }
+
+ private:
+  // With the product's upper half folded in, no change of a word has a fixed one in the next that undoes it.
+  __device__ __forceinline__ void mix(Hash word) {
+    constexpr Hash kOdd = 0x9E3779B97F4A7C15;
+    const Hash mixed = state_ ^ word;
+    state_ = mixed * kOdd ^ __umul64hi(mixed, kOdd);
+  }
+
+  Hash state_ = 0;
+};
+
 // Calls `use(step, row, values)` for each of the thread's runs, with zeros outside the matrix.
 template <class Source, class Use>
 __device__ __forceinline__ void for_each_run(const Source& source, const Tile& tile, Use use) {
@@ -88,6 +116,7 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const Target first, con
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < first.count_of_maxima()) first.maxima[index] = 0.0f;
   if (second.maxima && index < second.count_of_maxima()) second.maxima[index] = 0.0f;
+  if (first.hash && index == 0) *first.hash = 0;
 }
 
 constexpr int kGatherThreads = 1024;
@@ -104,16 +133,18 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kernel(const float* row
 
 // It follows clear_kernel, which is not chained, so the source is ready and only the maxima must be waited for.
 // It walks backwards: L2 holds the end of what was just written, and then the start for the cast.
-template <class Source, bool kRowwise>
-__global__ void __launch_bounds__(kThreads, Source::kResident)
+template <class Source, bool kRowwise, bool kHashes>
+__global__ void __launch_bounds__(kThreads, Source::kResident - (kRowwise && kHashes))
     measure_kernel(const Source source, const Target first, const Target second) {
   constexpr int kOutputs = Source::kOutputs, kInFirst = Source::kInFirst;
   constexpr Larger larger;
   admit_next_kernel();
   const Tile tile = source.tile(gridDim.x - 1 - blockIdx.x);
+  [[maybe_unused]] Hasher hasher;
   if constexpr (!kRowwise) {
     float of_first = 0.0f, of_second = 0.0f;
     for_each_run(source, tile, [&](int, int, const auto& values) {
+      if constexpr (kHashes) hasher.take(values[0]);
       APEX_UNROLL
       for (int i = 0; i < kOutputs * kRun; ++i) {
         float& largest = i / kRun < kInFirst ? of_first : of_second;
@@ -131,6 +162,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
     float of_column[kOutputs][kRun] = {};
     for_each_run(source, tile, [&](int, int row, const auto& values) {
+      if constexpr (kHashes) hasher.take(values[0]);
       float of_row = 0.0f;
       APEX_UNROLL
       for (int i = 0; i < kOutputs * kRun; ++i) {
@@ -162,6 +194,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
       }
     }
   }
+  if constexpr (kHashes) hasher.add_to(first.hash);
 }
 
 // Where a word of a row lies in the staged tile, so that neither rows nor columns meet in a bank.
@@ -197,6 +230,8 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
   const auto target_of = [&](int output) -> const Target& { return output < kInFirst ? first : second; };
   const auto column_of = [&](int output) { return source.shift_of(output) + tile.column + x * kRun; };
   await_previous_kernel();
+  const bool is_kept = kOutputs == 1 && first.stamps;
+  if (is_kept && __syncthreads_and(first.stamps[blockIdx.x] == *first.hash)) return;
 
   float factors[kOutputs][kFactors] = {};
   APEX_UNROLL
@@ -251,6 +286,13 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     const int64_t stride = target.padded_rows(), column = source.shift_of(output) + tile.column;
     write_columns(staged[output], tile, target.by_columns + column * stride + tile.row, stride);
   }
+  if (is_kept) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();  // whoever sees the stamp sees the tile
+      first.stamps[blockIdx.x] = first.is_old_hash ? 0 : *first.hash;
+    }
+  }
 }
 
 // A block takes a row, and each thread holds kHeld runs of it. What a row has beyond those is computed twice.
@@ -302,12 +344,21 @@ __global__ void __launch_bounds__(kMostRowThreads)
 
 constexpr Status kTooLarge = {"the matrix is too large for one launch; split the batch"};
 
-template <bool kRowwise, class Source>
+template <bool kRowwise, bool kHashes = false, class Source>
 void launch_measure(const Source& source, const Target& first, const Target& second, Stream stream) {
   const auto blocks = static_cast<unsigned>(ceil_div(first.count_of_maxima(), kThreads));  // the second has fewer
   clear_kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(first, second);
   const auto tiles = static_cast<unsigned>(source.tiles());
-  launch_chained(measure_kernel<Source, kRowwise>, tiles, kThreads, 0, stream, source, first, second);
+  launch_chained(measure_kernel<Source, kRowwise, kHashes>, tiles, kThreads, 0, stream, source, first, second);
+}
+
+template <bool kRowwise, class T>
+void measure_plain(const PlainSource<T>& source, const Target& target, Stream stream) {
+  if (target.hash) {
+    launch_measure<kRowwise, true>(source, target, {}, stream);
+  } else {
+    launch_measure<kRowwise>(source, target, {}, stream);
+  }
 }
 
 template <class Source>
@@ -327,9 +378,9 @@ Status cast(const Parts& parts, const Target& target, Stream stream) {
       gather_kernel<<<1, kGatherThreads, 0, static_cast<cudaStream_t>(stream)>>>(parts.row_maxima, target.rows,
                                                                                  target.maxima);
     } else if (!parts.is_measured && target.rowwise) {
-      launch_measure<true>(source, target, {}, stream);
+      measure_plain<true>(source, target, stream);
     } else if (!parts.is_measured) {
-      launch_measure<false>(source, target, {}, stream);
+      measure_plain<false>(source, target, stream);
     }
     return launch_cast(source, target, {}, stream);
   });

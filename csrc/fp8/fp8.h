@@ -15,6 +15,11 @@ namespace apex::fp8 {
 
 constexpr int kAlignment = 16;
 constexpr int kMostParts = 3;
+constexpr int kTile = 128;  // rows and columns, so that both layouts are written in whole cache lines
+
+APEX_HD int64_t tiles_of(int64_t rows, int64_t columns) { return ceil_div(rows, kTile) * ceil_div(columns, kTile); }
+
+using Hash = unsigned long long;
 
 struct Target {
   int64_t rows, columns;
@@ -24,6 +29,12 @@ struct Target {
   float* row_scales;     // with `by_rows`: one, or one per row
   uint8_t* by_columns;   // [columns, padded_rows()], or null
   float* column_scales;  // likewise
+
+  // For a target that outlives the call, or null. The first pass also hashes all of the matrix. The second skips each
+  // tile whose stamp is that hash, and stamps the others. So calls on several streams may share a target.
+  Hash* hash;
+  Hash* stamps;      // one for each tile
+  bool is_old_hash;  // an earlier call's, which the matrix may no longer have; so the tiles that are cast get no stamp
 
   APEX_HD int64_t padded_rows() const { return ceil_div(rows, kAlignment) * kAlignment; }  // with zeros
   APEX_HD int64_t count_of_maxima() const { return rowwise ? columns + rows : 1; }
@@ -41,6 +52,12 @@ struct Parts {
   Part each[kMostParts];
   bool is_measured;         // the target's maxima are already filled
   const float* row_maxima;  // without `rowwise`, they spare the first pass; or null
+
+  int64_t tiles() const {
+    int64_t total = 0;
+    for (int i = 0; i < count; ++i) total += tiles_of(each[i].rows, each[i].columns);
+    return total;
+  }
 };
 
 // Of csrc/gated/gated.h.

@@ -55,6 +55,36 @@ def test_any_sizes_and_forms(device):
     check()
 
 
+def kept_for(parts, rowwise, stacked=True):
+    kept = fp8_casts.new_kept([part.shape for part in parts], parts[0].device, rowwise, stacked)
+    return kept._replace(hash=kept.stamps.new_empty(1))
+
+
+@both_recipes
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_kept_cast_is_made_again_exactly_when_the_matrix_changes(kernel_device, rowwise, dtype, stacked):
+    parts = [spread(*((size, 144) if stacked else (144, size)), kernel_device, dtype) for size in (272, 16)]
+    kept, form = kept_for(parts, rowwise, stacked), Form(rowwise, E4M3, True, True)
+    first = parts[0]
+    changes = [
+        lambda: None,
+        lambda: parts[1][-1, -1].neg_(),
+        lambda: first[3, 1:4].neg_(),
+        lambda: first.copy_(first.roll(1, 0)),
+        lambda: first.copy_(first.roll(128, 1)),
+        lambda: first[5, 5].fill_(torch.nan),
+        first.zero_,
+    ]
+    for change in changes:
+        change()
+        assert_exact(fp8_casts.refresh(kept, parts, rowwise, stacked), torch.cat(parts, 0 if stacked else 1), form)
+        layouts = [each.view(torch.uint8).fill_(1) for each in (kept.cast.by_rows, kept.cast.by_columns)]
+        maxima = fp8_casts.refresh(kept, parts, rowwise, stacked).maxima
+        fp8_casts.refresh(kept, parts, rowwise, stacked, maxima)
+        assert all((each == 1).all() for each in layouts)
+
+
 def test_a_compiled_cast_is_dense_with_and_without_padding(device):
     """The GPU's GEMM refuses any other layout, where a CPU's product would not notice."""
     torch.compiler.reset()
@@ -178,6 +208,7 @@ def test_native_ops_refuse_operands_that_do_not_fit(kernel_device):
     def job():
         fp8_casts.cast([x, x, x], form)
         fp8_casts.cast([x], form._replace(rowwise=False), row_maxima=x.abs().amax(1))
+        fp8_casts.refresh(kept_for([x], True), [x], True, True)
         bounds = fp8_casts.cast_gated(x, x, spec, True).maxima
         fp8_casts.cast_gated_gradients(x, x, x, spec, form, None, True)
         fp8_casts.cast_gated_gradients(x, x, x, spec, form._replace(rowwise=False), bounds, True)

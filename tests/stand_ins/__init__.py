@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from apex import _native
-from apex._ops import backend
+from apex._ops import backend, fp8_kept
 
 
 def load():
@@ -29,7 +29,10 @@ def active():
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills what is uninitialised
     try:
-        with mock.patch.multiple(backend, GPU="cpu", is_on_gpu=lambda x: x.is_cpu, _native=with_kernels):
+        with (
+            mock.patch.multiple(backend, GPU="cpu", is_on_gpu=lambda x: x.is_cpu, _native=with_kernels),
+            mock.patch.multiple(fp8_kept, _spare_bytes=lambda device: 2**30, _reused={}),
+        ):
             yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic)

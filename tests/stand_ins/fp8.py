@@ -1,9 +1,13 @@
+import zlib
+
 import torch
 
 import apex._ops.fp8_casts  # noqa: F401
 from tests.reference import fp8 as reference
 from tests.stand_ins.activation import slope, value
 from tests.stand_ins.operands import check, read, require, stand_in, write
+
+_KEPT = ["hash", "stamps", "by_rows", "row_scales", "by_columns", "column_scales"]
 
 
 def _matrix(tensor, dtype):
@@ -31,11 +35,22 @@ def _cast(matrix, measures, rowwise, maxima, by_rows, row_scales, by_columns, co
             write(output, reference.rounded(values / scale, output.dtype))
 
 
-@stand_in(updates=["maxima"])
-def fp8_cast(first, second, third, stacked, row_maxima, is_measured, rowwise, maxima, *layouts):
+@stand_in(updates=lambda *args: ["maxima", *(() if args[7] is None else _KEPT)])
+def fp8_cast(first, second, third, stacked, row_maxima, is_measured, hash, stamps, rowwise, maxima, *layouts):
     parts = [_matrix(part, first.dtype) for part in (first, second, third) if part is not None]
     require(not stacked or all(len(part) % 16 == 0 for part in parts[:-1]), "parts that fit together")
     matrix = torch.cat(parts, 0 if stacked else 1)
+    require((hash is None) == (stamps is None), "a hash exactly with stamps")
+    if stamps is not None:
+        require(row_maxima is None, "no row_maxima with stamps")
+        check(1, torch.int64, hash=hash)
+        check(sum(-(-len(part) // 128) * -(-part.shape[1] // 128) for part in parts), torch.int64, stamps=stamps)
+        if not is_measured:
+            hash.fill_(zlib.crc32(bytes(matrix.flatten().view(torch.uint8).tolist())))
+        if (stamps == hash).all():
+            layouts = [each.clone() for each in layouts]
+        else:
+            stamps.copy_(hash * (not is_measured))
     if row_maxima is not None:
         require(not (rowwise or is_measured), "row_maxima only to find a whole matrix's maximum")
         check(len(matrix), torch.float32, row_maxima=row_maxima)

@@ -14,6 +14,7 @@ def stand_in(function=None, *, updates=()):
     """Makes a function the CPU form of the operator of its name, which must have been declared.
 
     Outputs are spoiled first, but for those that it `updates`. So one that it skips, or that is also an input, shows.
+    `updates` holds names, or is a function of the arguments that gives them.
     """
     if function is None:
         return lambda function: stand_in(function, updates=updates)
@@ -22,8 +23,9 @@ def stand_in(function=None, *, updates=()):
 
     def run(*args):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            spared = updates(*args) if callable(updates) else updates
             for parameter, arg in zip(parameters, args, strict=False):
-                if parameter.alias_info and arg is not None and parameter.name not in updates:
+                if parameter.alias_info and arg is not None and parameter.name not in spared:
                     arg.data.fill_(torch.nan if arg.is_floating_point() else 113)
             # Like a kernel, it leaves version counters alone.
             STAND_INS[name](*[arg.data if isinstance(arg, torch.Tensor) else arg for arg in args])

@@ -65,7 +65,8 @@ class Scaled(linear.Layer):
         return tuple(layer.portable((inputs[0], weight, bias, inputs[-1]), saved)[0] for layer, weight, bias in layers)
 
     def forward(self, x: Tensor, *others: Any) -> tuple[Values, Values]:
-        spec, weights, last, leading = self.spec, others[:-1:2], others[-1], x.shape[:-1]
+        weights, last, leading = others[:-1:2], others[-1], x.shape[:-1]
+        spec = self.spec.for_call(weights)
         if self.before:
             narrow = fp8_casts.cast_gated(x, last, self.before.spec, bool(self.hands_over) and not spec.rowwise)
         else:
@@ -78,11 +79,11 @@ class Scaled(linear.Layer):
             outputs.append(y)
             kept.append(of_after)
         wide = x if self.before or not (self.keeps_cast or self.layers[0].is_frozen) else None
-        return tuple(outputs), (x.shape, wide, last, narrow.maxima, *narrow[3:], maxima, *weights, *kept)
+        return tuple(outputs), (spec, x.shape, wide, last, narrow.maxima, *narrow[3:], maxima, *weights, *kept)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
-        shape, x, up, of_x, by_columns, column_scales, of_weights, *rest = saved
-        spec, count = self.spec, len(self.layers)
+        spec, shape, x, up, of_x, by_columns, column_scales, of_weights, *rest = saved
+        count = len(self.layers)
         results: list[Any] = [None] * len(wanted)
         weights, narrow = rest[:count], Cast(of_x, None, None, by_columns, column_scales)
         wants_x, wants_weights = wanted[0] or (self.before is not None and wanted[-1]), wanted[1]
@@ -202,7 +203,7 @@ def apply(module: nn.Module, x: Any) -> Any:
     width, features = weight.shape if is_transposed else weight.shape[::-1]
     if x.device != weight.device or x.shape[-1] != width or (len(dtypes) > 1 and not autocast):
         return NotImplemented
-    spec = fp8.Spec(rowwise, autocast or x.dtype, is_transposed)
+    spec = fp8.Spec(rowwise, autocast or x.dtype, is_transposed).for_call((weight,))
     y = fp8.LINEAR(spec, x.flatten(0, -2).to(spec.dtype), weight, None if bias is None else bias.to(spec.dtype))
     return y.view(*x.shape[:-1], features)
 

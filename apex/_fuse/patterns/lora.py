@@ -75,9 +75,9 @@ class Adapted(linear.Layer):
             dropped = dropped.flatten(0, -2)
         a = torch.cat(all_a) if len(all_a) > 1 else all_a[0]
         v = rows.new_empty(rows.shape[0], a.shape[0]).addmm_(dropped, a.t(), beta=0, alpha=self.scale)
-        if self.narrow:
-            narrow = fp8_casts.cast((rows,), self.narrow.of_input(True, False))
-            products, maxima = fp8.forward(self.narrow, narrow, weights, biases)
+        if spec := self.narrow and self.narrow.for_call(weights):
+            narrow = fp8_casts.cast((rows,), spec.of_input(True, False))
+            products, maxima = fp8.forward(spec, narrow, weights, biases)
             outputs = [
                 y.addmm_(part, b.t()).view(*leading, b.shape[0])
                 for y, b, part in zip(products, all_b, self._parts(v, 1), strict=True)
@@ -89,10 +89,10 @@ class Adapted(linear.Layer):
                 .view(*leading, b.shape[0])
                 for weight, bias, b, part in zip(weights, biases, all_b, self._parts(v, 1), strict=True)
             ]
-        return tuple(outputs), (first, up, a, v, maxima, *weights, *all_b, mask)
+        return tuple(outputs), (first, up, a, v, spec, maxima, *weights, *all_b, mask)
 
     def backward(self, saved: Values, grads: Sequence[Any], wanted: Sequence[bool], so_far: Tensor | None) -> Values:
-        x, up, a, v, maxima, *matrices, mask = saved
+        x, up, a, v, spec, maxima, *matrices, mask = saved
         count, dtypes, wants = len(self.ranks), self.parameter_dtypes, wanted[1:]
         results: list[Any] = [None] * len(dtypes)
         u, terms = torch.empty_like(v), {}
@@ -111,7 +111,7 @@ class Adapted(linear.Layer):
             terms[at] = dy, matrices[layer].t() if self.is_transposed else matrices[layer]
 
         grad_x = grad_up = None
-        wants_x, spec = wanted[0] or (self.before is not None and wanted[-1]), self.narrow
+        wants_x = wanted[0] or (self.before is not None and wanted[-1])
         if spec:
             weights, wants_weights = matrices[:count], any(wants[at + _WEIGHT] for at in terms)
             if wants_x or wants_weights:

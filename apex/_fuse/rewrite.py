@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from apex._fuse import escapes
+from apex._fuse import escapes, in_place
 
 _TAPE = "_apex_tape"
 # Each could hand a pending value to other code, or change autocast or the handling of errors, without a call.
@@ -174,20 +174,13 @@ def _stores_in_object(target: ast.expr) -> bool:
     return any(isinstance(node, (ast.Attribute, ast.Subscript)) for node in ast.walk(target))
 
 
-def _adds_in_place(node: ast.AST) -> bool:
-    """Whether it may be a residual sum into one of its terms."""
-    if isinstance(node, ast.AugAssign):
-        return isinstance(node.target, ast.Name) and not isinstance(node.value, (ast.Constant, ast.Tuple, ast.List))
-    return isinstance(node, ast.Attribute) and node.attr == "add_"
-
-
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, code: CodeType) -> None:
         self._first_argument = code.co_varnames[0] if code.co_argcount else ""
 
     def definition(self, node: ast.FunctionDef) -> ast.FunctionDef:
         self._shared = escapes.shared_variables(node)
-        start = [*self._sharing(node), *([f"{_TAPE}.copies = True"] * any(map(_adds_in_place, ast.walk(node))))]
+        start = [*self._sharing(node), *([f"{_TAPE}.copies = True"] * in_place.may_change_kept(node))]
         body = self.generic_visit(ast.Module(node.body, []))
         node.body = _statements_at(node, start) + body.body  # type: ignore[attr-defined]
         node.args.posonlyargs.insert(0, ast.arg(_TAPE))

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import apex
 from tests.fuse import hand_written as own
 from tests.fuse.hand_written import WIDTH, assert_same_step, kernels_of, pair
+from tests.fuse.test_blocks import nodes_behind
 
 
 def activations(device):
@@ -123,6 +124,27 @@ def test_a_residual_sum_in_place(device, mode):
             results[-1] += torch.autograd.grad(y.sum(), model.b.gamma)
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def normalises_its_choices(m, x):
+    normed = m.b(x)
+    weights, _ = m.feed(normed).sigmoid().topk(2)
+    weights /= weights.sum(-1, keepdim=True)
+    return normed * weights[..., :1]
+
+
+def divides_what_a_norm_has_read(m, x):
+    chosen, _ = x.topk(WIDTH)
+    y = m.feed(m.b(chosen))
+    chosen /= y.detach().abs() + 1
+    return y + chosen
+
+
+@pytest.mark.parametrize(("code", "copies"), [(normalises_its_choices, False), (divides_what_a_norm_has_read, True)])
+def test_only_a_change_to_what_is_kept_costs_copies(device, code, copies):
+    y = pair(Block(code), device)[0].bfloat16()(activations(device).bfloat16())
+    assert ("CloneBackward0" in nodes_behind(y)) == copies
+    y.sum().backward()
 
 
 def test_a_closure_of_one_step_is_not_kept(device):

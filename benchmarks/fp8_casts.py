@@ -13,6 +13,7 @@ from benchmarks import measure
 
 FLOOR_SHARE = 0.85
 MATRICES = [(8192, 2048), (8192, 4096), (16384, 4096), (14336, 4096)]
+WEIGHTS = [(16384, 2048), (28672, 4096)]
 PRODUCTS = [(8192, 8192), (8192, 14336)]
 LAYERS = [(768, 3072), (1024, 1024), (1024, 4096), (1536, 1536), (2048, 2048), (2048, 8192), (4096, 1024), (4096, 4096)]
 TOKENS = [1024, 2048, 4096, 8192, 16384]
@@ -33,6 +34,11 @@ def casts(recipe: str) -> Iterator[tuple[str, int, measure.Job]]:
         yield f"{size}, maxima and both layouts", 6 * x.numel(), functools.partial(cast, both)
         yield f"{size}, both layouts", 4 * x.numel(), functools.partial(cast, both, maxima=maxima)
         yield f"{size}, transposed", 3 * x.numel(), functools.partial(cast, one, maxima=maxima)
+    for shape in WEIGHTS:
+        weight, kept = _random(*shape), fp8_casts.new_kept([torch.Size(shape)], x.device, spec.rowwise, True)
+        refresh = functools.partial(fp8_casts.refresh, kept._replace(hash=kept.stamps.new_empty(1)), [weight])
+        title = f"{'×'.join(map(str, shape))}, the check of a kept cast"
+        yield title, 2 * weight.numel(), functools.partial(refresh, spec.rowwise, True)
     for shape in PRODUCTS:
         (gate, up, grad), size = (_random(*shape) for _ in range(3)), "×".join(map(str, shape))
         forward = functools.partial(fp8_casts.cast_gated, gate, up, kind, not spec.rowwise)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from apex._ops import backend, gated, op
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-ALIGNMENT, MOST_PARTS, _TILE = 16, 3, 128
+ALIGNMENT, MOST_PARTS, _STAMPS = 16, 3, 512
 _TOP = {E4M3: 8, E5M2: 15}  # the largest value is 1.75 times 2 to this power
 
 _GATED = "Tensor first, Tensor? up, int activation, bool gate_last"
@@ -57,7 +57,7 @@ class Kept(NamedTuple):
     """Both layouts of a matrix in E4M3, which `refresh` keeps true to it."""
 
     cast: Cast
-    stamps: Tensor  # for each tile, the hash of the matrix that it was last cast from, or 0
+    stamps: Tensor  # for each share, the hash of the matrix that it was last cast from, or 0
     hash: Any = None  # of the matrix in one forward pass, which has a tensor of its own for it
 
 
@@ -82,8 +82,7 @@ def cast(
 
 def new_kept(shapes: Sequence[torch.Size], device: torch.device, rowwise: bool, stacked: bool) -> Kept:
     """For matrices of these shapes. It is filled by the first `refresh`."""
-    tiles = sum(-(-rows // _TILE) * -(-columns // _TILE) for rows, columns in shapes)
-    stamps = torch.zeros(tiles, dtype=torch.int64, device=device)
+    stamps = torch.zeros(_STAMPS, dtype=torch.int64, device=device)
     sizes = _joined_sizes([torch.empty(shape, device="meta") for shape in shapes], stacked)
     return Kept(_allocate(stamps, *sizes, Form(rowwise, E4M3, True, True), None), stamps)
 

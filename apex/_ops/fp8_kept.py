@@ -21,6 +21,7 @@ class _Key(NamedTuple):
 
     addresses: tuple[int, ...]
     shapes: tuple[torch.Size, ...]
+    dtype: torch.dtype
     device: torch.device
     rowwise: bool
     stacked: bool
@@ -64,7 +65,7 @@ def release(weights: Iterable[Tensor]) -> None:
 
 def _key(weights: Sequence[Tensor], rowwise: bool, stacked: bool) -> _Key:
     addresses, shapes = tuple(map(Tensor.data_ptr, weights)), tuple(map(Tensor.size, weights))
-    return _Key(addresses, shapes, weights[0].device, rowwise, stacked)
+    return _Key(addresses, shapes, weights[0].dtype, weights[0].device, rowwise, stacked)
 
 
 @functools.cache

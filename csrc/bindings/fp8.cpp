@@ -71,7 +71,7 @@ void fp8_cast(Tensor first, Optional second, Optional third, bool stacked, Optio
                    "a hash exactly with stamps, and then no row_maxima");
   if (hash) {
     target.hash = static_cast<fp8::Hash*>(aligned(operands, *hash, "hash", 1, ScalarType::Long));
-    target.stamps = static_cast<fp8::Hash*>(aligned(operands, *stamps, "stamps", parts.tiles(), ScalarType::Long));
+    target.stamps = static_cast<fp8::Hash*>(aligned(operands, *stamps, "stamps", fp8::kStamps, ScalarType::Long));
     target.is_old_hash = is_measured;
   }
   launch_on(operands.device(), [&](Stream stream) { return fp8::cast(parts, target, stream); });

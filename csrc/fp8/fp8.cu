@@ -67,9 +67,12 @@ class Hasher {
  public:
   __device__ __forceinline__ Hasher() { mix(Hash{blockIdx.x} * kThreads + threadIdx.x + 1); }
 
-  __device__ __forceinline__ void take(const float (&run)[kRun]) {
+  template <class Run>
+  __device__ __forceinline__ void take(const Run& run) {
+    Hash words[sizeof run / sizeof(Hash)];
+    memcpy(words, &run, sizeof run);
     APEX_UNROLL
-    for (int i = 0; i < kRun; i += 2) mix(Hash{__float_as_uint(run[i])} << 32 | __float_as_uint(run[i + 1]));
+    for (const Hash word : words) mix(word);
   }
 
   // The whole block must call it.
@@ -90,7 +93,7 @@ class Hasher {
   Hash state_ = 0;
 };
 
-// Calls `use(step, row, values)` for each of the thread's runs, with zeros outside the matrix.
+// Calls `use(step, row, values, loaded)` for each of the thread's runs, with zeros outside the matrix.
 template <class Source, class Use>
 __device__ __forceinline__ void for_each_run(const Source& source, const Tile& tile, Use use) {
   const int first_row = threadIdx.x / kSide, column = threadIdx.x % kSide * kRun;
@@ -106,7 +109,7 @@ __device__ __forceinline__ void for_each_run(const Source& source, const Tile& t
     for (int i = 0; i < Source::kInFlight; ++i) {
       float values[Source::kOutputs][kRun];
       source.compute(loaded[i], values);
-      use(step + i, first_row + (step + i) * kSide, values);
+      use(step + i, first_row + (step + i) * kSide, values, loaded[i]);
     }
   }
 }
@@ -143,8 +146,8 @@ __global__ void __launch_bounds__(kThreads, Source::kResident - (kRowwise && kHa
   [[maybe_unused]] Hasher hasher;
   if constexpr (!kRowwise) {
     float of_first = 0.0f, of_second = 0.0f;
-    for_each_run(source, tile, [&](int, int, const auto& values) {
-      if constexpr (kHashes) hasher.take(values[0]);
+    for_each_run(source, tile, [&](int, int, const auto& values, [[maybe_unused]] const auto& loaded) {
+      if constexpr (kHashes) hasher.take(loaded);
       APEX_UNROLL
       for (int i = 0; i < kOutputs * kRun; ++i) {
         float& largest = i / kRun < kInFirst ? of_first : of_second;
@@ -161,8 +164,8 @@ __global__ void __launch_bounds__(kThreads, Source::kResident - (kRowwise && kHa
     __shared__ __align__(16) float of_columns[kOutputs][kSide][kTile];
     const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
     float of_column[kOutputs][kRun] = {};
-    for_each_run(source, tile, [&](int, int row, const auto& values) {
-      if constexpr (kHashes) hasher.take(values[0]);
+    for_each_run(source, tile, [&](int, int row, const auto& values, [[maybe_unused]] const auto& loaded) {
+      if constexpr (kHashes) hasher.take(loaded);
       float of_row = 0.0f;
       APEX_UNROLL
       for (int i = 0; i < kOutputs * kRun; ++i) {
@@ -219,19 +222,17 @@ __device__ __forceinline__ void write_columns(const uint32_t (&staged)[kTile][kW
   for (int i = 0; i < 4; ++i) store_words<16>(first + (word * 4 + i) * stride + step * kSide, columns[i]);
 }
 
-template <class Source, bool kRowwise>
-__global__ void __launch_bounds__(kThreads, Source::kResident)
-    cast_kernel(const Source source, const Target first, const Target second) {
+template <bool kRowwise, class Source>
+__device__ __forceinline__ void cast_tile(const Source& source, uint32_t index, const Target& first,
+                                          const Target& second) {
   constexpr int kOutputs = Source::kOutputs, kInFirst = Source::kInFirst, kFactors = kRowwise ? kRun : 1;
   __shared__ __align__(16) uint32_t staged[kOutputs][kTile][kWordsPerRow];
-  const Tile tile = source.tile(blockIdx.x);
+  const Tile tile = source.tile(index);
   const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
   const bool has_columns = x * kRun < tile.columns;
   const auto target_of = [&](int output) -> const Target& { return output < kInFirst ? first : second; };
   const auto column_of = [&](int output) { return source.shift_of(output) + tile.column + x * kRun; };
   await_previous_kernel();
-  const bool is_kept = kOutputs == 1 && first.stamps;
-  if (is_kept && __syncthreads_and(first.stamps[blockIdx.x] == *first.hash)) return;
 
   float factors[kOutputs][kFactors] = {};
   APEX_UNROLL
@@ -239,7 +240,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     const Target& target = target_of(output);
     if (kRowwise && !(target.by_columns && has_columns)) continue;
     const int64_t at = kRowwise ? column_of(output) : 0;
-    const bool reports = kRowwise ? tile.row == 0 && y == 0 : blockIdx.x == 0 && threadIdx.x == 0;
+    const bool reports = kRowwise ? tile.row == 0 && y == 0 : index == 0 && threadIdx.x == 0;
     Vector<float, kFactors>::load(target.maxima + at).unpack(factors[output]);
     APEX_UNROLL
     for (int i = 0; i < kFactors; ++i) {
@@ -257,7 +258,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     row_factor = reciprocal_of(scale);
   }
 
-  for_each_run(source, tile, [&](int step, int row, const auto& values) {
+  for_each_run(source, tile, [&](int step, int row, const auto& values, const auto&) {
     const float of_row = kRowwise ? __shfl_sync(kAllLanes, row_factor, step, kSide) : factors[0][0];
     APEX_UNROLL
     for (int output = 0; output < kOutputs; ++output) {
@@ -286,12 +287,27 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
     const int64_t stride = target.padded_rows(), column = source.shift_of(output) + tile.column;
     write_columns(staged[output], tile, target.by_columns + column * stride + tile.row, stride);
   }
-  if (is_kept) {
+}
+
+template <class Source, bool kRowwise>
+__global__ void __launch_bounds__(kThreads, Source::kResident)
+    cast_kernel(const Source source, const Target first, const Target second) {
+  cast_tile<kRowwise>(source, blockIdx.x, first, second);
+}
+
+// A block has one stamp, and every kStamps-th tile.
+template <class Source, bool kRowwise>
+__global__ void __launch_bounds__(kThreads, Source::kResident)
+    refresh_kernel(const Source source, const Target target, uint32_t tiles) {
+  await_previous_kernel();
+  if (__syncthreads_and(target.stamps[blockIdx.x] == *target.hash)) return;
+  for (uint32_t index = blockIdx.x; index < tiles; index += kStamps) {
+    cast_tile<kRowwise>(source, index, target, {});
     __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();  // whoever sees the stamp sees the tile
-      first.stamps[blockIdx.x] = first.is_old_hash ? 0 : *first.hash;
-    }
+  }
+  if (threadIdx.x == 0) {
+    __threadfence();  // whoever sees the stamp sees the tiles
+    target.stamps[blockIdx.x] = target.is_old_hash ? 0 : *target.hash;
   }
 }
 
@@ -368,6 +384,13 @@ Status launch_cast(const Source& source, const Target& first, const Target& seco
   return last_launch();
 }
 
+template <class Source>
+Status launch_refresh(const Source& source, const Target& target, Stream stream) {
+  const auto kernel = target.rowwise ? refresh_kernel<Source, true> : refresh_kernel<Source, false>;
+  launch_chained(kernel, kStamps, kThreads, 0, stream, source, target, static_cast<uint32_t>(source.tiles()));
+  return last_launch();
+}
+
 }  // namespace
 
 Status cast(const Parts& parts, const Target& target, Stream stream) {
@@ -382,7 +405,7 @@ Status cast(const Parts& parts, const Target& target, Stream stream) {
     } else if (!parts.is_measured) {
       measure_plain<false>(source, target, stream);
     }
-    return launch_cast(source, target, {}, stream);
+    return target.stamps ? launch_refresh(source, target, stream) : launch_cast(source, target, {}, stream);
   });
 }
 

@@ -15,9 +15,7 @@ namespace apex::fp8 {
 
 constexpr int kAlignment = 16;
 constexpr int kMostParts = 3;
-constexpr int kTile = 128;  // rows and columns, so that both layouts are written in whole cache lines
-
-APEX_HD int64_t tiles_of(int64_t rows, int64_t columns) { return ceil_div(rows, kTile) * ceil_div(columns, kTile); }
+constexpr int kStamps = 512;  // few, so that it costs little to skip them all; enough to fill a card
 
 using Hash = unsigned long long;
 
@@ -30,11 +28,12 @@ struct Target {
   uint8_t* by_columns;   // [columns, padded_rows()], or null
   float* column_scales;  // likewise
 
-  // For a target that outlives the call, or null. The first pass also hashes all of the matrix. The second skips each
-  // tile whose stamp is that hash, and stamps the others. So calls on several streams may share a target.
+  // For a target that outlives the call, or null. The first pass also hashes all of the matrix. The second has a
+  // stamp for each share of the matrix. It skips a share whose stamp is that hash, and casts and stamps the others. So
+  // calls on several streams may use one target.
   Hash* hash;
-  Hash* stamps;      // one for each tile
-  bool is_old_hash;  // an earlier call's, which the matrix may no longer have; so the tiles that are cast get no stamp
+  Hash* stamps;      // [kStamps]
+  bool is_old_hash;  // an earlier call's, which the matrix may no longer have; so what is cast gets the stamp 0
 
   APEX_HD int64_t padded_rows() const { return ceil_div(rows, kAlignment) * kAlignment; }  // with zeros
   APEX_HD int64_t count_of_maxima() const { return rowwise ? columns + rows : 1; }
@@ -52,12 +51,6 @@ struct Parts {
   Part each[kMostParts];
   bool is_measured;         // the target's maxima are already filled
   const float* row_maxima;  // without `rowwise`, they spare the first pass; or null
-
-  int64_t tiles() const {
-    int64_t total = 0;
-    for (int i = 0; i < count; ++i) total += tiles_of(each[i].rows, each[i].columns);
-    return total;
-  }
 };
 
 // Of csrc/gated/gated.h.

@@ -9,6 +9,7 @@
 
 namespace apex::fp8 {
 
+constexpr int kTile = 128;  // rows and columns, so that both layouts are written in whole cache lines
 constexpr int kRun = 8;
 
 struct Tile {
@@ -17,6 +18,8 @@ struct Tile {
   int64_t first, stride;
   const void* data;
 };
+
+APEX_HD int64_t tiles_of(int64_t rows, int64_t columns) { return ceil_div(rows, kTile) * ceil_div(columns, kTile); }
 
 __device__ __forceinline__ Tile tile_of(uint32_t index, const Part& part) {
   const auto across = static_cast<uint32_t>(ceil_div(part.columns, kTile));
@@ -47,7 +50,11 @@ struct PlainSource {
   using Loaded = cuda::Vector<T, kRun>;
   Parts parts;
 
-  int64_t tiles() const { return parts.tiles(); }
+  int64_t tiles() const {
+    int64_t count = 0;
+    for (int i = 0; i < parts.count; ++i) count += tiles_of(parts.each[i].rows, parts.each[i].columns);
+    return count;
+  }
 
   __device__ __forceinline__ Tile tile(uint32_t index) const {
     Part part = parts.each[0];

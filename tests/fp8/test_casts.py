@@ -85,6 +85,16 @@ def test_a_kept_cast_is_made_again_exactly_when_the_matrix_changes(kernel_device
         assert all((each == 1).all() for each in layouts)
 
 
+@pytest.mark.gpu
+@both_recipes
+def test_a_kept_cast_with_more_tiles_than_stamps(rowwise):
+    matrix = spread(6160, 3088, "cuda", torch.bfloat16)
+    kept = kept_for([matrix], rowwise)
+    for _ in range(2):
+        assert_exact(fp8_casts.refresh(kept, [matrix], rowwise, True), matrix, Form(rowwise, E4M3, True, True))
+        matrix[-1, -1] *= -3
+
+
 def test_a_compiled_cast_is_dense_with_and_without_padding(device):
     """The GPU's GEMM refuses any other layout, where a CPU's product would not notice."""
     torch.compiler.reset()

@@ -145,7 +145,7 @@ def test_graphs(kernel_device, whole_step):
         for batches in torch.randn(9, 5, 21, 32).to(kernel_device, torch.bfloat16):
             step(batches)
             model.q.weight.data.mul_(2)
-        return model.state_dict(), [bool(kept.stamps.all()) for kept in fp8_kept._kept.values()][-4:]
+        return model.state_dict(), [bool(kept.stamps.any()) for kept in fp8_kept._kept.values()][-4:]
 
     with graphs_on(kernel_device):
         assert compare(program, apex.capture if whole_step else with_graphs, replays=3)[1] == [True] * 4

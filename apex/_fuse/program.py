@@ -18,6 +18,8 @@ from apex._fuse import tape as tapes
 from apex._fuse.patterns import elementwise, fp8, gated, linear, lora, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
 from apex._ops import backend
+from apex._ops.multi_tensor import arithmetic
+from apex._ops.multi_tensor.operands import Operands
 
 _RULES = (
     rotary.take_in_norms,
@@ -52,6 +54,14 @@ def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(slots) > 1:
         return operator.itemgetter(*slots)
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """torch's pass costs the host less. Ours fills the GPU with one layer's weights, which is what a graph needs."""
+    if sources[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        arithmetic.scale(Operands([sources, targets], [1], lambda row, column: "apex.fuse: a layer's parameter"), 1.0)
+    else:
+        _torch.foreach_copy(targets, sources)
 
 
 class Program:
@@ -104,7 +114,7 @@ class Program:
         if self._casts:
             sources = [values[slot] for slot, _ in self._casts]
             copies = [torch.empty_like(values[slot], dtype=dtype) for slot, dtype in self._casts]
-            _torch.foreach_copy(copies, sources)
+            _copy_all(copies, sources)
             for (slot, _), copy in zip(self._casts, copies, strict=True):
                 values[slot] = copy
         for forward, pick, outputs, finished in self._forward:

@@ -213,3 +213,24 @@ def test_trainer(device, mixed, tmp_path):
         return loss, saved.state_dict()
 
     compare(program, with_graphs, replays=10, tolerance=2e-3 if mixed else TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_a_graph_casts_the_weights_as_an_eager_call_does(family):
+    def program(entry):
+        model = build(family, "cuda").eval()
+
+        @entry
+        def predict(tokens):
+            with torch.autocast("cuda", torch.bfloat16), torch.no_grad():
+                return model(tokens).logits
+
+        results = []
+        for number in range(6):
+            results.append(predict(batch("cuda", number, "plain")["input_ids"]))
+            for parameter in model.parameters():
+                parameter.data.add_(0.01 * torch.randn_like(parameter))
+        return results
+
+    compare(program, replays=3)

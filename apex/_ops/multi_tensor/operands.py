@@ -11,7 +11,7 @@ from torch import Tensor
 from apex import _native
 from apex._ops.multi_tensor import codes, layout
 from apex._ops.multi_tensor.shards import Shards
-from apex._ops.multi_tensor.table import COMPANION, FIRST_STATE, Columns, Pass, Scalar, Table, owns_memory
+from apex._ops.multi_tensor.table import COMPANION, FIRST_STATE, NUMBERS, Columns, Pass, Scalar, Table, owns_memory
 
 _FLOATS = (*_native.KERNEL_DTYPES, torch.float64)
 _Parameters = ParamSpec("_Parameters")
@@ -53,7 +53,9 @@ def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parame
     """Runs `function` without autograd, and eagerly under torch.compile, whose tracer has no addresses to read."""
 
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        with torch.no_grad():
+        if not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        with torch.set_grad_enabled(False):
             return function(*args, **kwargs)
 
     @functools.wraps(function)
@@ -133,7 +135,7 @@ class Operands:
         parts = []
         for run in self._runs:
             local = [
-                self._localize(scalar, run) if isinstance(scalar, Tensor) else scalar
+                scalar if type(scalar) in NUMBERS or not isinstance(scalar, Tensor) else self._localize(scalar, run)
                 for scalar in (skip, *scalars(run.start))
             ]
             flag = nonfinite

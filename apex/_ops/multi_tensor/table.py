@@ -18,6 +18,9 @@ Scalar = float | Tensor
 #: One list per operand, with a tensor per row. None is an operand that the pass does without.
 Columns = Sequence[Sequence[Tensor] | None]
 
+#: Asking for these first spares most scalars the slow `isinstance` of Tensor's metaclass.
+NUMBERS = frozenset({float, int, bool})
+
 MAX_COLUMNS = 5
 #: Only this column may hold int16 remainders.
 COMPANION = 2
@@ -100,13 +103,15 @@ class Table:
         """
         if not _can_borrow_handles():
             return [(count, None)]
-        words, mask = array("q"), 0
+        tensors: list[Tensor] = []
+        mask = 0
         for index, column in enumerate(columns):
             if column is not None:
-                if not all(map(owns_memory, set(map(type, column)))):
-                    return [(count, None)]
-                words.frombytes(struct.pack(f"{count}Q", *map(_torch.handle, column)))
+                tensors += column
                 mask |= 1 << index
+        if not all(map(owns_memory, set(map(type, tensors)))):
+            return [(count, None)]
+        words = array("Q", struct.pack(f"{count * mask.bit_count()}Q", *map(_torch.handle, tensors)))
         whole = cls(count, device)
         masks = mask, has_remainders << COMPANION, has_codes * (-1 << FIRST_STATE)
         if _pack_table(words.buffer_info()[0], count, *masks, whole._index, whole._address):
@@ -141,7 +146,7 @@ class Table:
         device = self._device
         numbers, tensors, mask = [], [], 0
         for position, scalar in enumerate(scalars):
-            if isinstance(scalar, Tensor):
+            if type(scalar) not in NUMBERS and isinstance(scalar, Tensor):
                 tensors.append(scalar.contiguous() if scalar.dtype == torch.int32 else scalar.float().contiguous())
                 mask |= 1 << position
                 scalar = 0.0

@@ -50,7 +50,7 @@ def train(model, loss=loss_of, micro_batches=2, steps=3):
 
 
 def assert_same_as_unkept(build, loss):
-    with mock.patch.object(fp8_kept, "_spare_bytes", lambda device: 0):
+    with mock.patch.object(fp8_kept, "_spare_bytes", return_value=0):
         expected = train(build(), loss)
         assert not fp8_kept._kept
     assert_alike(train(model := build(), loss), expected, 0)

@@ -242,6 +242,8 @@ Kernel kernel_for(const Backward& args, int access) {
 }  // namespace
 
 Status backward(const Backward& args, Stream stream) {
+  if (launch_staged(args, stream)) return last_launch();
+
   const int access = access_width(args.width, size_of(args.saved.dtype),
                                   {args.dy.data, args.saved.data, args.affine.weight, args.affine.bias, args.dsum.data,
                                    args.dx.data, args.daddend.data, args.workspace});
@@ -256,11 +258,6 @@ Status backward(const Backward& args, Stream stream) {
   const int max_threads = std::min(kMaxRowThreads, shared_limit / bytes_per_warp * kWarpSize);
   Launch launch{plan_rows(args.width, access, {std::min(kBlockThreads, max_threads), max_threads, kTileThreads})};
   const RowPlan& plan = launch.plan;
-
-  // This kernel is as quick as the staged one only where several 16-bit rows, of whole warps, fill its block.
-  const bool is_full = access == 8 && plan.threads_per_row >= kWarpSize && plan.rows_per_block > 1 &&
-                       8 * plan.rows_per_block * args.width >= 7 * kBlockThreads * elements_per_thread(access);
-  if ((!is_full || args.dsum.data) && launch_staged(args, stream)) return last_launch();
 
   launch.per_column = 1.0f / static_cast<float>(args.width);
   launch.pieces =

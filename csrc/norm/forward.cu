@@ -1,5 +1,5 @@
 // The norms' forward pass. A row that a block or a cluster can hold is read once; a longer one is read again, last tile
-// first. Rows that would be read element by element go to staged_forward.cu.
+// first. Most rows that would be read in less than whole packs go to staged_forward.cu.
 #include <algorithm>
 
 #include "cuda/device.cuh"
@@ -209,6 +209,19 @@ Kernel kernel_for(const Forward& args, int access, RowPlan plan, bool shared) {
   });
 }
 
+// Whether this kernel is as quick as the staged one, which takes longer to start.
+bool keeps_up(const Forward& args, int access, RowPlan plan) {
+  const int element_size = size_of(args.x.dtype);
+  if (access * element_size == kPackBytes) return true;
+  if (plan.tiles > 1) return false;
+  // Single elements do if they have four bytes, and the row gives a warp several each.
+  if (access == 1) return element_size == 4 && args.width >= 5 * kWarpSize;
+  // Half packs do if the row fills most of its tile, or the staged kernel would take few steps.
+  constexpr int64_t kFewSteps = 6 * staged::kThreads * staged::kUsualHeld;
+  return 3 * args.width >= 2 * plan.tile_width ||
+         args.rows * args.width < kFewSteps * device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 }  // namespace
 
 Status forward(const Forward& args, Stream stream) {
@@ -217,9 +230,7 @@ Status forward(const Forward& args, Stream stream) {
       access_width(args.width, element_size,
                    {args.x.data, args.addend.data, args.sum, args.affine.weight, args.affine.bias, args.y.data});
   RowPlan plan = plan_rows(args.width, access, {kBlockThreads, max_threads(access), kTileThreads});
-  // Single elements keep up if they have four bytes, and the row gives a warp several each.
-  const bool keeps_up = access > 1 || (element_size == 4 && plan.tiles == 1 && args.width >= 5 * kWarpSize);
-  if (!keeps_up && launch_staged(args, stream)) return last_launch();
+  if (!keeps_up(args, access, plan) && launch_staged(args, stream)) return last_launch();
 
   const int held = elements_per_thread(access);
   const bool shared = plan.tiles > 1 && access * element_size == kPackBytes &&

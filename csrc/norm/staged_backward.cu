@@ -11,29 +11,36 @@ using namespace staged;
 
 constexpr int kStatsBytes = kWarpSize * kPackBytes;
 
-// For a warp.
+// From Blackwell on, the same code takes more registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+[[maybe_unused]] constexpr bool kHasRoomForW = false;
+#else
+[[maybe_unused]] constexpr bool kHasRoomForW = true;
+#endif
+
+// For a column.
 APEX_HD int kept_bytes(const Backward& args) {
-  return args.from_output && args.affine.weight ? (args.affine.bias ? 2 : 1) * kWarpBytes<float> : 0;
+  return args.from_output && args.affine.weight ? (args.affine.bias ? 8 : 4) : 0;
 }
 
 // From the last row down: the end of what the previous kernel wrote is still in L2.
-[[maybe_unused]] __device__ __forceinline__ int64_t first_row_of(const Backward& args, int line) {
-  return args.rows - 1 - (blockIdx.y * blockDim.y + line);
+[[maybe_unused]] __device__ __forceinline__ int64_t first_row_of(const Backward& args, Walk walk, int line) {
+  return args.rows - 1 - (blockIdx.y * walk.lines + line);
 }
 
 // Adds up the lines of column sums in `of_lines`, whose phases may differ unless kCount > 1 columns are taken at once.
-template <class X, int kCount>
-__device__ __forceinline__ void add_lines(const Backward& args, const float* of_lines, float* partials) {
+template <class X, int kHeld, int kCount>
+__device__ __forceinline__ void add_lines(const Backward& args, Walk walk, const float* of_lines, float* partials) {
   using Sums = Vector<float, kCount>;
-  const int tile_width = blockDim.x * kHeld, start = blockIdx.x * tile_width, lines = blockDim.y;
+  const int tile_width = walk.threads * kHeld, start = blockIdx.x * tile_width, lines = walk.lines;
   const auto phase = [&](int line) {
-    return kCount > 1 ? 0 : Window<X>::phase_of(first_row_of(args, line), args.width);
+    return kCount > 1 ? 0 : Window<X, kHeld>::phase_of(first_row_of(args, walk, line), args.width);
   };
   // With several tiles there is one line, and with one tile every line has every column.
   const int end = min(start + tile_width - phase(0), static_cast<int>(args.width));
 #pragma unroll 1
   for (int column = max(start - phase(0), 0) + thread_in_block() * kCount; column < end;
-       column += blockDim.x * lines * kCount) {
+       column += blockDim.x * blockDim.y * kCount) {
     const auto add = [&](int line, float* sums) {
       float values[kCount];
       Sums::load(of_lines + (line * tile_width + column - start + phase(line))).unpack(values);
@@ -57,16 +64,20 @@ __device__ __forceinline__ void add_lines(const Backward& args, const float* of_
 }
 
 // Writes the block's share of the weight gradients. It goes through the stages, which have room for both.
-template <class X>
-__device__ __forceinline__ void write_partials(const Backward& args, const typename Window<X>::Values& dweight,
-                                               const typename Window<X>::Values& dbias) {
-  constexpr int kWidth = Window<X>::kWidth;
+template <class X, int kHeld>
+__device__ __forceinline__ void write_partials(const Backward& args, Walk walk,
+                                               const typename Window<X, kHeld>::Values& dweight,
+                                               const typename Window<X, kHeld>::Values& dbias) {
+  constexpr int kWidth = Window<X, kHeld>::kWidth;
   float* const of_lines = reinterpret_cast<float*>(shared_memory());
-  const int set_size = blockDim.x * blockDim.y * kHeld;
+  asm volatile("" : "+r"(walk.threads));  // the seat is worked out afresh, or it would hold registers till now
+  const Seat seat(walk.threads);
+  const int set_size = walk.threads * walk.lines * kHeld;
   __syncthreads();
   APEX_UNROLL
-  for (int v = 0; v < Window<X>::kVectors; ++v) {
-    float* const mine = of_lines + threadIdx.y * blockDim.x * kHeld + (v * blockDim.x + threadIdx.x) * kWidth;
+  for (int v = 0; v < Window<X, kHeld>::kVectors; ++v) {
+    if (seat.is_idle()) break;
+    float* const mine = of_lines + seat.line * seat.threads * kHeld + (v * seat.threads + seat.thread) * kWidth;
     Vector<float, kWidth>::of(dweight[v]).store(mine);
     if (args.dbias) Vector<float, kWidth>::of(dbias[v]).store(mine + set_size);
   }
@@ -75,34 +86,40 @@ __device__ __forceinline__ void write_partials(const Backward& args, const typen
   for (int set = 0; set < (args.dbias ? 2 : 1); ++set) {
     float* const partials = args.workspace + (2 * blockIdx.y + set) * args.width;
     if (args.width % kWidth == 0) {
-      add_lines<X, 4>(args, of_lines + set * set_size, partials);
+      add_lines<X, kHeld, 4>(args, walk, of_lines + set * set_size, partials);
     } else {
-      add_lines<X, 1>(args, of_lines + set * set_size, partials);
+      add_lines<X, kHeld, 1>(args, walk, of_lines + set * set_size, partials);
     }
   }
 }
 
-template <class X, class G>
+template <class X, class G, int kHeld>
 __global__ void __launch_bounds__(kThreads, 1) staged_backward_kernel(const Backward args, const Walk walk) {
 #if APEX_HAS_STAGES
-  using Values = typename Window<X>::Values;
-  constexpr int kWidth = Window<X>::kWidth;
-  constexpr int kSavedAt = kStatsBytes, kDyAt = kSavedAt + kWarpBytes<X>, kDsumAt = kDyAt + kWarpBytes<G>;
-  const int64_t first_row = first_row_of(args, threadIdx.y);
-  const Window<X> window(first_row, args.width);
-  const bool undoes_affine = std::is_same_v<X, G> && args.from_output && args.affine.weight;
+  using Values = typename Window<X, kHeld>::Values;
+  using Four = Vector<float, 4>;
+  constexpr int kWidth = Window<X, kHeld>::kWidth, kBiasAt = kWarpBytes<float, kHeld>;
+  constexpr int kSavedAt = kStatsBytes, kDyAt = kSavedAt + kWarpBytes<X, kHeld>, kDsumAt = kDyAt + kWarpBytes<G, kHeld>;
+  // What has no registers to stay in during the reduction is worked out again from the stage.
+  constexpr bool kKeepsUnit = kHeld == kUsualHeld, kKeepsW = kKeepsUnit && sizeof(X) == 2 && kHasRoomForW;
+  const Seat seat(walk.threads);
+  const int64_t first_row = first_row_of(args, walk, seat.line);
+  const Window<X, kHeld> window(seat, first_row, args.width);
+  const bool undoes_affine = kKeepsUnit && std::is_same_v<X, G> && args.from_output && args.affine.weight;
   // To undo it, 1 / weight and then any bias are kept after the stages.
-  const Stage<X> kept = stage_at<X>(kStages * walk.stage_bytes, kept_bytes(args));
-  RowReducer reduce;
+  const Stage<X> kept = stage_at<X>(kStages * walk.stage_bytes, kWarpSize * kHeld * kept_bytes(args));
+  RowReducer reduce(seat);
   Values weight, dweight = {}, dbias = {};
 
   await_previous_kernel();
   if (args.dweight) admit_next_kernel();
 
   const auto fetch = [&](Stage<X> stage, int64_t row) {
-    float* stats = reinterpret_cast<float*>(stage.bytes);
-    copy_async<4>(stats, args.rstd + row);
-    if (args.mean) copy_async<4>(stats + 1, args.mean + row);
+    if (seat.lane == 0) {  // for its neighbours too: a warp's copies from one address take a turn each
+      float* stats = reinterpret_cast<float*>(stage.bytes);
+      copy_async<4>(stats, args.rstd + row);
+      if (args.mean) copy_async<4>(stats + 1, args.mean + row);
+    }
     const int64_t index = row * args.width + window.first;
     stage.template fetch<X>(kSavedAt, window, args.saved.data, index);
     stage.template fetch<G>(kDyAt, window, args.dy.data, index);
@@ -116,37 +133,46 @@ __global__ void __launch_bounds__(kThreads, 1) staged_backward_kernel(const Back
     Values bias;
     window.read_bias(args.affine, bias);
     APEX_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      kept.column(0, i) = unit_of_output(1.0f, weight[i / kWidth][i % kWidth], 0.0f, args.eps);
-      if (args.affine.bias) kept.column(kWarpBytes<float>, i) = bias[i / kWidth][i % kWidth];
+    for (int i = 0; i < kHeld; i += 4) {
+      float inverse[4];
+      APEX_UNROLL
+      for (int j = 0; j < 4; ++j) inverse[j] = unit_of_output(1.0f, weight[i / kWidth][i % kWidth + j], 0.0f, args.eps);
+      Four::of(inverse).store(kept.floats(0, i));
+      if (args.affine.bias) Four::of(bias[i / kWidth] + i % kWidth).store(kept.floats(kBiasAt, i));
+    }
+  };
+
+  const auto undo_affine = [&](int v, float* y) {
+    APEX_UNROLL
+    for (int i = 0; i < kWidth; i += 4) {
+      float inverse[4], bias[4];
+      Four::load(kept.floats(0, v * kWidth + i)).unpack(inverse);
+      (args.affine.bias ? Four::load(kept.floats(kBiasAt, v * kWidth + i)) : Four{}).unpack(bias);
+      APEX_UNROLL
+      for (int j = 0; j < 4; ++j) y[i + j] = (y[i + j] - bias[j]) * inverse[j];
     }
   };
 
   const auto work = [&](Stage<X> stage, int64_t row, bool exists) {
     const auto for_all = [&](auto function) { window.for_all(walk, function); };
-    const float2 stats = *reinterpret_cast<const float2*>(stage.bytes);
-    const float rstd = stats.x, mean = args.mean ? stats.y : 0.0f, scale = args.from_output ? 1.0f : rstd;
+    __syncwarp();
+    const float2 stats = *reinterpret_cast<const float2*>(stage.bytes - seat.lane * kPackBytes);
+    const float rstd = stats.x, mean = stats.y, scale = args.from_output ? 1.0f : rstd;
+    const auto normalize = [&](int, float* x) {
+      APEX_UNROLL
+      for (int i = 0; i < kWidth; ++i) x[i] = (x[i] - mean) * scale;
+    };
+
     Values unit, w;
     float2 sums = {0.0f, 0.0f};  // of w and of w * unit
-    if (exists) {
+    const auto add_up = [&](auto make_unit) {
       for_all([&](int v) {
-        stage.template read<X>(kSavedAt, v, unit[v], window.from(v), window.to(v) > 0);
-        stage.template read<G>(kDyAt, v, w[v], window.from(v), window.to(v) > 0);
-      });
-      if (undoes_affine) {
-        for_all([&](int v) {
-          APEX_UNROLL
-          for (int i = 0; i < kWidth; ++i) {
-            if (args.affine.bias) unit[v][i] -= kept.column(kWarpBytes<float>, v * kWidth + i);
-            unit[v][i] *= kept.column(0, v * kWidth + i);
-          }
-        });
-      }
-      for_all([&](int v) {
+        stage.template read<X>(kSavedAt, v, unit[v], window.from(v));
+        stage.template read<G>(kDyAt, v, w[v], window.from(v));
+        make_unit(v, unit[v]);
         float of_vector = 0.0f;
         APEX_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          unit[v][i] = (unit[v][i] - mean) * scale;
           dweight[v][i] = fmaf(w[v][i], unit[v][i], dweight[v][i]);
           dbias[v][i] += w[v][i];
           w[v][i] = __fmul_rn(w[v][i], weight[v][i]);
@@ -154,15 +180,26 @@ __global__ void __launch_bounds__(kThreads, 1) staged_backward_kernel(const Back
         }
         sums = {sums.x + sum_of(w[v]), sums.y + of_vector};
       });
+    };
+    if (exists && undoes_affine) {
+      add_up(undo_affine);
+    } else if (exists) {
+      add_up(normalize);
     }
     sums = reduce(sums, Sum{});
     if (!exists) return;
 
     const float mean_w = args.centered ? sums.x * walk.per_column : 0.0f, mean_w_unit = sums.y * walk.per_column;
-    Values& dx = w;
+    Values dx;
     for_all([&](int v) {
+      if constexpr (!kKeepsUnit) stage.template read<X>(kSavedAt, v, unit[v]);
+      if constexpr (!kKeepsW) stage.template read<G>(kDyAt, v, w[v]);
       APEX_UNROLL
-      for (int i = 0; i < kWidth; ++i) dx[v][i] = rstd * fmaf(-unit[v][i], mean_w_unit, w[v][i] - mean_w);
+      for (int i = 0; i < kWidth; ++i) {
+        const float rest = kKeepsW ? w[v][i] - mean_w : fmaf(w[v][i], weight[v][i], -mean_w);
+        dx[v][i] = rstd * (kKeepsUnit ? fmaf(-unit[v][i], mean_w_unit, rest)
+                                      : fmaf(mean - unit[v][i], scale * mean_w_unit, rest));
+      }
     });
     if (args.dsum.data) {
       for_all([&](int v) {
@@ -179,9 +216,62 @@ __global__ void __launch_bounds__(kThreads, 1) staged_backward_kernel(const Back
     }
   };
 
-  walk_rows<X>(walk, args.rows, first_row, -static_cast<int>(gridDim.y * blockDim.y), fetch, prepare, work);
-  if (args.dweight) write_partials<X>(args, dweight, dbias);
+  walk_rows<X>(walk, args.rows, first_row, -static_cast<int>(gridDim.y * walk.lines), fetch, prepare, work);
+  if (args.dweight) write_partials<X, kHeld>(args, walk, dweight, dbias);
 #endif
+}
+
+constexpr int kSumsOfThread = 4, kSumsOfBlock = kSumsOfThread * kWarpSize, kMaxPartLanes = 16, kPartsInFlight = 9;
+
+// Does the work of `add_partials` in fewer blocks. They are (32, lanes of parts), and blockIdx.y is the set.
+__global__ void __launch_bounds__(kWarpSize* kMaxPartLanes, 1)
+    add_wide_partials_kernel(const Partials partials, const AnyArray dweight, const AnyArray dbias) {
+  __shared__ float of_lane[kMaxPartLanes][kSumsOfBlock];
+  const int64_t start = int64_t{blockIdx.x} * kSumsOfBlock;
+  const int end = columns_in_tile(partials.width, start, kSumsOfBlock);
+  await_previous_kernel();
+  float sums[kSumsOfThread] = {};
+#pragma unroll 1
+  for (int first = threadIdx.y * kPartsInFlight; first < partials.parts; first += blockDim.y * kPartsInFlight) {
+    float values[kPartsInFlight][kSumsOfThread];
+    APEX_UNROLL
+    for (int i = 0; i < kPartsInFlight; ++i) {
+      const float* mine =
+          partials.data + (partials.sets * (first + i) + blockIdx.y) * partials.width + start + threadIdx.x;
+      APEX_UNROLL
+      for (int j = 0; j < kSumsOfThread; ++j) {
+        const bool exists = first + i < partials.parts && j * kWarpSize + static_cast<int>(threadIdx.x) < end;
+        values[i][j] = exists ? mine[j * kWarpSize] : 0.0f;
+      }
+    }
+    APEX_UNROLL
+    for (int i = 0; i < kPartsInFlight * kSumsOfThread; ++i)
+      sums[i % kSumsOfThread] += values[i / kSumsOfThread][i % kSumsOfThread];
+  }
+  APEX_UNROLL
+  for (int j = 0; j < kSumsOfThread; ++j) of_lane[threadIdx.y][j * kWarpSize + threadIdx.x] = sums[j];
+  __syncthreads();
+  const AnyArray totals = blockIdx.y == 0 ? dweight : dbias;
+#pragma unroll 1
+  for (int column = thread_in_block(); column < end; column += blockDim.x * blockDim.y) {
+    double total = 0.0;
+#pragma unroll 4
+    for (unsigned lane = 0; lane < blockDim.y; ++lane) total += of_lane[lane][column];
+    totals.set(start + column, static_cast<float>(total));
+  }
+}
+
+// Takes the wide kernel if it has a block for each multiprocessor: `add_partials` would then need several waves.
+void add_groups(const Backward& args, int groups, Stream stream) {
+  const Partials partials = {args.workspace, groups, 2, args.width};
+  const AnyArray dweight = {args.dweight, args.affine.dtype}, dbias = {args.dbias, args.affine.dtype};
+  const dim3 grid(static_cast<unsigned>(ceil_div(args.width, kSumsOfBlock)), args.dbias ? 2 : 1);
+  if (static_cast<int>(grid.x * grid.y) < device_attribute(cudaDevAttrMultiProcessorCount)) {
+    add_partials(partials, dweight, dbias, stream);
+  } else {
+    const int lanes = std::min(static_cast<int>(ceil_div(groups, kPartsInFlight)), kMaxPartLanes);
+    launch_chained(add_wide_partials_kernel, grid, dim3(kWarpSize, lanes), 0, stream, partials, dweight, dbias);
+  }
 }
 
 }  // namespace
@@ -190,21 +280,25 @@ bool launch_staged(const Backward& args, Stream stream) {
   const DType dtype = args.saved.dtype;
   if (args.dx.dtype != dtype || (args.dsum.data && args.dsum.dtype != dtype)) return false;
   if (!are_aligned({args.dy.data, args.saved.data, args.dsum.data, args.dx.data, args.daddend.data})) return false;
-  const auto kernel = dispatch(args.dy.dtype, [&](auto zero) {
+  const auto kernels = dispatch(args.dy.dtype, [&](auto zero) {
     using G = decltype(zero);
-    return dtype == DType::kFloat32 ? &staged_backward_kernel<float, G> : &staged_backward_kernel<G, G>;
+    Kernels<Backward> found = {&staged_backward_kernel<float, G, kUsualHeld>, nullptr};
+    if constexpr (sizeof(G) == 2) {
+      if (dtype == DType::kFloat32) return found;
+      found.usual = &staged_backward_kernel<G, G, kUsualHeld>;
+      if (kept_bytes(args) == 0) found.larger = &staged_backward_kernel<G, G, kMostHeld>;
+    }
+    return found;
   });
   Needs needs{args.rows, args.width, size_of(dtype)};
-  needs.warp_bytes =
-      kStatsBytes + kWarpSize * kHeld * (size_of(dtype) * (args.dsum.data ? 2 : 1) + size_of(args.dy.dtype));
-  needs.kept_warp_bytes = kept_bytes(args);
+  needs.column_bytes = size_of(dtype) * (args.dsum.data ? 2 : 1) + size_of(args.dy.dtype);
+  needs.thread_bytes = kStatsBytes / kWarpSize;
+  needs.kept_column_bytes = kept_bytes(args);
   needs.max_groups = args.dweight ? args.workspace_size / (2 * args.width) : INT64_MAX;
+  needs.has_residual = args.dsum.data != nullptr;
   needs.chained = true;
-  const int groups = launch(kernel, args, needs, stream);
-  if (groups && args.dweight) {
-    add_partials({args.workspace, groups, 2, args.width}, {args.dweight, args.affine.dtype},
-                 {args.dbias, args.affine.dtype}, stream);
-  }
+  const int groups = launch(kernels, args, needs, stream);
+  if (groups && args.dweight) add_groups(args, groups, stream);
   return groups != 0;
 }
 

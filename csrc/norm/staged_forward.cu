@@ -7,14 +7,56 @@ namespace {
 
 using namespace staged;
 
-template <class X>
+#if APEX_HAS_STAGES
+// Which of a thread's columns the row has, as factors of 1 or 0.
+template <int kHeld>
+struct Presence {
+  float factors[kHeld];
+
+  __device__ __forceinline__ void set(int column, bool present) {
+    factors[column] = __int_as_float(pinned(present ? bits_of(1.0f) : 0));
+  }
+
+  __device__ __forceinline__ void subtract(int column, float amount, float& value) const {
+    value = fmaf(-amount, factors[column], value);
+  }
+
+  __device__ __forceinline__ Presence afresh() const { return *this; }
+};
+
+// Likewise as bits, which is slower, where there are no registers for factors.
+template <>
+struct Presence<kMostHeld> {
+  uint32_t bits;
+
+  __device__ __forceinline__ void set(int column, bool present) { bits |= uint32_t{present} << column; }
+
+  // One instruction, where the compiler would subtract and then select.
+  __device__ __forceinline__ void subtract(int column, float amount, float& value) const {
+    asm("{\n\t.reg .pred p;\n\tsetp.ne.u32 p, %1, 0;\n\t@p sub.f32 %0, %0, %2;\n\t}"
+        : "+f"(value)
+        : "r"(bits & 1u << column), "f"(amount));
+  }
+
+  // Hides that it is constant, or each bit would be kept in a register of its own.
+  __device__ __forceinline__ Presence afresh() const {
+    Presence copy = *this;
+    asm volatile("" : "+r"(copy.bits));
+    return copy;
+  }
+};
+#endif
+
+template <class X, int kHeld>
 __global__ void __launch_bounds__(kThreads, 1) staged_forward_kernel(const Forward args, const Walk walk) {
 #if APEX_HAS_STAGES
-  constexpr int kWidth = Window<X>::kWidth, kAddendAt = kWarpBytes<X>;
-  const int64_t first_row = blockIdx.y * blockDim.y + threadIdx.y;
-  const Window<X> window(first_row, args.width);
-  RowReducer reduce;
-  typename Window<X>::Values weight, bias, present;  // the last is 1 or 0
+  constexpr int kWidth = Window<X, kHeld>::kWidth, kAddendAt = kWarpBytes<X, kHeld>;
+  const Seat seat(walk.threads);
+  const int64_t first_row = blockIdx.y * walk.lines + seat.line;
+  const Window<X, kHeld> window(seat, first_row, args.width);
+  RowReducer reduce(seat);
+  typename Window<X, kHeld>::Values weight, bias;
+  Presence<kHeld> presence = {};
 
   const auto fetch = [&](Stage<X> stage, int64_t row) {
     const int64_t index = row * args.width + window.first;
@@ -29,24 +71,22 @@ __global__ void __launch_bounds__(kThreads, 1) staged_forward_kernel(const Forwa
     window.read_weight(args.affine, weight);
     window.read_bias(args.affine, bias);
     APEX_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      present[i / kWidth][i % kWidth] = __int_as_float(pinned(window.has(i / kWidth, i % kWidth) ? bits_of(1.0f) : 0));
-    }
+    for (int i = 0; i < kHeld; ++i) presence.set(i, window.has(i / kWidth, i % kWidth));
     reduce.await();
   };
 
   const auto work = [&](Stage<X> stage, int64_t row, bool exists) {
     const int64_t index = row * args.width + window.first;
-    const bool writes = exists && threadIdx.x == 0 && blockIdx.x == 0;
+    const bool writes = exists && seat.thread == 0 && blockIdx.x == 0;
     const auto for_all = [&](auto function) { window.for_all(walk, function); };
 
-    typename Window<X>::Values held;
-    for_all([&](int v) { stage.template read<X>(0, v, held[v], window.from(v), window.to(v) > 0); });
+    typename Window<X, kHeld>::Values held;
+    for_all([&](int v) { stage.template read<X>(0, v, held[v], window.from(v)); });
     if (args.addend.data && exists) {
       window.visit_beside(args.addend.dtype, [&](auto zero) {
         for_all([&](int v) {
           float addend[kWidth];
-          stage.template read<decltype(zero)>(kAddendAt, v, addend, window.from(v), window.to(v) > 0);
+          stage.template read<decltype(zero)>(kAddendAt, v, addend, window.from(v));
           APEX_UNROLL
           for (int i = 0; i < kWidth; ++i) addend[i] += held[v][i];
           Vector<X, kWidth>::of(addend).unpack(held[v]);
@@ -60,9 +100,10 @@ __global__ void __launch_bounds__(kThreads, 1) staged_forward_kernel(const Forwa
     if (args.mean) {
       for_all([&](int v) { pivot += sum_of(held[v]); });
       pivot = reduce(pivot, Sum{}) * walk.per_column;
+      const Presence<kHeld> present = presence.afresh();
       for_all([&](int v) {
         APEX_UNROLL
-        for (int i = 0; i < kWidth; ++i) held[v][i] = fmaf(-pivot, present[v][i], held[v][i]);
+        for (int i = 0; i < kWidth; ++i) present.subtract(v * kWidth + i, pivot, held[v][i]);
         moments.x += sum_of(held[v]);
       });
     }
@@ -91,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 1) staged_forward_kernel(const Forwa
     if (writes) write_row_max(args, row, largest);
   };
 
-  walk_rows<X>(walk, args.rows, first_row, gridDim.y * blockDim.y, fetch, prepare, work);
+  walk_rows<X>(walk, args.rows, first_row, gridDim.y * walk.lines, fetch, prepare, work);
 #endif
 }
 
@@ -103,9 +144,15 @@ bool launch_staged(const Forward& args, Stream stream) {
   if (!types_fit && dtype != DType::kFloat32) return false;
   if (!are_aligned({args.x.data, args.addend.data, args.sum, args.y.data})) return false;
   const int column_bytes = size_of(dtype) + (args.addend.data ? size_of(args.addend.dtype) : 0);
-  const Needs needs{args.rows, args.width, size_of(dtype), kWarpSize * kHeld * column_bytes, 0, INT64_MAX, false};
-  const auto kernel = dispatch(dtype, [](auto zero) { return &staged_forward_kernel<decltype(zero)>; });
-  return launch(kernel, args, needs, stream) != 0;
+  const Needs needs{args.rows, args.width, size_of(dtype), column_bytes, 0, 0, INT64_MAX, args.addend.data != nullptr,
+                    false};
+  const auto kernels = dispatch(dtype, [](auto zero) {
+    using X = decltype(zero);
+    Kernels<Forward> found = {&staged_forward_kernel<X, kUsualHeld>, nullptr};
+    if constexpr (sizeof(X) == 2) found.larger = &staged_forward_kernel<X, kMostHeld>;
+    return found;
+  });
+  return launch(kernels, args, needs, stream) != 0;
 }
 
 }  // namespace apex::norm

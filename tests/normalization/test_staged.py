@@ -60,6 +60,14 @@ def test_many_steps(width):
     check(rows // 2, width, torch.float32, torch.bfloat16, False)
 
 
+# Rows of five, six and ten threads, then rows whose threads hold more columns, in one block or several.
+@pytest.mark.parametrize("width", [100, 127, 200, 257, 197, 770, 2560, 5120, 12288, 20004, 32769, 49152])
+def test_widths_that_would_leave_threads_idle(width):
+    rows = 20_000_000 // width + 3
+    check(rows, width, torch.bfloat16, torch.bfloat16, True)
+    check(rows, width, torch.float16, torch.float16, False, residual=width in (197, 5120, 20004))
+
+
 @given(
     rows=st.integers(1, 300),
     width=st.integers(8, 300) | st.integers(300, 20000),

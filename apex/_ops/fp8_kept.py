@@ -58,7 +58,8 @@ def count_backward(weights: Sequence[Tensor], rowwise: bool, stacked: bool) -> N
 
 def release(weights: Iterable[Tensor]) -> None:
     if _kept:
-        addresses = {weight.data_ptr() for weight in weights if type(weight) is torch.nn.Parameter}
+        plain = (each for each in weights if type(each) is torch.nn.Parameter and each.layout is torch.strided)
+        addresses = set(map(Tensor.data_ptr, plain))
         for key in [key for key in list(_kept) if addresses.intersection(key.addresses)]:
             _kept.pop(key, None)
 

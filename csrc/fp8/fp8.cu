@@ -297,7 +297,7 @@ __global__ void __launch_bounds__(kThreads, Source::kResident)
 
 // A block has one stamp, and every kStamps-th tile.
 template <class Source, bool kRowwise>
-__global__ void __launch_bounds__(kThreads, Source::kResident)
+__global__ void __launch_bounds__(kThreads, Source::kResident - kRowwise)
     refresh_kernel(const Source source, const Target target, uint32_t tiles) {
   await_previous_kernel();
   if (__syncthreads_and(target.stamps[blockIdx.x] == *target.hash)) return;

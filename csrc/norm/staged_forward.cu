@@ -38,11 +38,10 @@ struct Presence<kMostHeld> {
         : "r"(bits & 1u << column), "f"(amount));
   }
 
-  // Hides that it is constant, or each bit would be kept in a register of its own.
-  __device__ __forceinline__ Presence afresh() const {
-    Presence copy = *this;
-    asm volatile("" : "+r"(copy.bits));
-    return copy;
+  // Hides that it is constant, or the bits would be kept in a register each, or worked out again at every step.
+  __device__ __forceinline__ Presence afresh() {
+    asm volatile("" : "+r"(bits));
+    return *this;
   }
 };
 #endif

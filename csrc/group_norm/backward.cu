@@ -1,4 +1,3 @@
-#include "cuda/exponential.cuh"
 #include "group_norm/hold.cuh"
 #include "group_norm/walk.cuh"
 
@@ -16,7 +15,7 @@ constexpr int kApplyInFlight = 4;
 constexpr int kApplySteps = 8;
 constexpr int kChannelsPerBlock = 4;  // for dγ and dβ: one sector of partial sums
 
-// dx = scale·dz − offset − slope·(x − μ)
+// dx = scale·du − offset − slope·(x − μ)
 struct Correction {
   float offset, slope;
 
@@ -30,12 +29,13 @@ struct Step {
   using T = typename A::Element;
   typename A::Unit input, grad_output;
 
-  static __device__ __forceinline__ Step load(const Problem& problem, const Gradients& gradients, int64_t offset) {
-    return {A::Unit::load(static_cast<const T*>(problem.input) + offset),
-            A::Unit::load(static_cast<const T*>(gradients.output) + offset)};
+  static __device__ __forceinline__ Step load(const Problem& problem, const Gradients& gradients, int64_t offset,
+                                              bool streaming) {
+    return {load_unit<A>(static_cast<const T*>(problem.input) + offset, streaming),
+            load_unit<A>(static_cast<const T*>(gradients.output) + offset, streaming)};
   }
 
-  // Gives x − μ and dz.
+  // Gives x − μ and du.
   __device__ __forceinline__ void unpack(const Affine* affines, bool silu, float* centred, float* grads) const {
     input.unpack(centred);
     grad_output.unpack(grads);
@@ -45,12 +45,11 @@ struct Step {
     APEX_UNROLL
     for (int i = 0; i < A::kSize; ++i) {
       const Affine& affine = affines[i % A::kChannels];
-      const float z = centred[i] * affine.scale + affine.shift, sigmoid = sigmoid_for<T>(z);
-      grads[i] *= sigmoid * (1.0f + z * (1.0f - sigmoid));
+      grads[i] = silu_backward<T>(centred[i] * affine.scale + affine.shift, grads[i]);
     }
   }
 
-  // Adds dz and dz·(x − μ) to the sums of their channels, and gives dz.
+  // Adds du and du·(x − μ) to the sums of their channels, and gives du.
   __device__ __forceinline__ typename A::Unit add_to(float2* sums, const Affine* affines, bool silu) const {
     float centred[A::kSize], grads[A::kSize];
     unpack(affines, silu, centred, grads);
@@ -78,6 +77,13 @@ struct Step {
     return A::Unit::of(grads);
   }
 };
+
+// Σ dz and Σ dz·x̂, from the sums of `add_to`.
+template <class A>
+__device__ __forceinline__ float2 finished(const Problem& problem, float2 sums, float rstd) {
+  const float fraction = fraction_of_z<typename A::Element>(problem);
+  return {sums.x * fraction, sums.y * fraction * rstd};
+}
 
 APEX_HD bool wants_parameters(const Gradients& gradients) { return gradients.weight.data || gradients.bias.data; }
 
@@ -108,10 +114,11 @@ __global__ void __launch_bounds__(kMostHoldingThreads, kHeldBlocks<A>)
 
   float2 sums[A::kChannels] = {};
   holder.sweep([&](const Unit* units) {
-    const Unit dz = Step<A>{units[0], units[1]}.add_to(sums, affines, problem.silu);
-    holder.keep(dz);  // rounded, as torch's is between its two operators
+    const Unit du = Step<A>{units[0], units[1]}.add_to(sums, affines, problem.silu);
+    holder.keep(du);  // rounded, as torch's is between its two operators
   });
-  holder.for_each_channel([&](int i, int, int group) { sums[i].y *= holder.statistics[group].y; });
+  holder.for_each_channel(
+      [&](int i, int, int group) { sums[i] = finished<A>(problem, sums[i], holder.statistics[group].y); });
   const auto weighted = [&](float2 sum, int channel) {
     return float2{holder.parameters[channel].x * sum.x, holder.parameters[channel].x * sum.y};
   };
@@ -147,12 +154,15 @@ __global__ void __launch_bounds__(kThreads, kSumBlocks)
   float2 sums[A::kChannels] = {};
   if (walk.count > 0) {
     Affine affines[A::kChannels];
-    walk.for_each_channel(problem,
-                          [&](int i, int64_t group) { affines[i] = Affine::of(problem, walk.channel + i, group); });
+    walk.for_each_channel(problem, [&](int i, int64_t group) {
+      affines[i] = Affine::of<typename A::Element>(problem, walk.channel + i, group);
+    });
     walk.template for_each_step<kSumInFlight>(
-        [&](int64_t offset) { return Step<A>::load(problem, gradients, offset); },
+        [&](int64_t offset) { return Step<A>::load(problem, gradients, offset, false); },
         [&](const Step<A>& step, int64_t) { step.add_to(sums, affines, problem.silu); });
-    walk.for_each_channel(problem, [&](int i, int64_t group) { sums[i].y *= problem.statistics[2 * group + 1]; });
+    walk.for_each_channel(problem, [&](int i, int64_t group) {
+      sums[i] = finished<A>(problem, sums[i], problem.statistics[2 * group + 1]);
+    });
   }
   walk.store_partials(problem, plan, sums, Sum{});
 }
@@ -217,15 +227,16 @@ __global__ void __launch_bounds__(kThreads, kApplyBlocks)
   Affine affines[A::kChannels];
   Correction corrections[A::kChannels];
   walk.for_each_channel(problem, [&](int i, int64_t group) {
-    affines[i] = Affine::of(problem, walk.channel + i, group);
+    affines[i] = Affine::of<typename A::Element>(problem, walk.channel + i, group);
     corrections[i] = Correction::of(problem.statistics[2 * group + 1],
                                     reinterpret_cast<const float2*>(gradients.group_means)[group]);
   });
-  walk.template for_each_step<kApplyInFlight>([&](int64_t offset) { return Step<A>::load(problem, gradients, offset); },
-                                              [&](const Step<A>& step, int64_t offset) {
-                                                step.grad_input(affines, corrections, problem.silu)
-                                                    .store(static_cast<typename A::Element*>(gradients.input) + offset);
-                                              });
+  walk.template for_each_step<kApplyInFlight>(
+      [&](int64_t offset) { return Step<A>::load(problem, gradients, offset, plan.streaming); },
+      [&](const Step<A>& step, int64_t offset) {
+        store_unit<A>(step.grad_input(affines, corrections, problem.silu),
+                      static_cast<typename A::Element*>(gradients.input) + offset, plan.streaming);
+      });
 }
 
 }  // namespace
@@ -250,7 +261,7 @@ Status backward(const Problem& problem, const Gradients& gradients, Stream strea
       }
     }
     const Plan sum = plan_to_sum<A>(problem, multiprocessors * kSumBlocks, kSumInFlight);
-    const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps);
+    const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps, 2);
     const int64_t groups = problem.samples * problem.groups, combining = groups + for_parameters;
     if (std::max({sum.blocks(problem), combining, apply.blocks(problem)}) > INT32_MAX) return kTooManyBlocks;
     launch_chained(sum_kernel<A>, static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, stream, problem, gradients,

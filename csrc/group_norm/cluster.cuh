@@ -16,15 +16,19 @@ using cuda::shared_address;
 
 constexpr int kMostClusterBlocks = 16;
 
-// Starts to copy a pack from global to shared memory. L2 fetches its whole line, for the clusters that share it.
-__device__ __forceinline__ void start_copy(uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+// For `start_copy`: whether the line should be the first to leave L2.
+__device__ __forceinline__ uint64_t eviction_policy(bool first) {
+  uint64_t policy;
+  if (first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
 }
 
-// The same, and lets the line be the first to leave L2.
-__device__ __forceinline__ void start_last_copy(uint32_t target, const void* source) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+// Starts to copy a pack from global to shared memory. L2 fetches its whole line, for the clusters that share it.
+__device__ __forceinline__ void start_copy(uint32_t target, const void* source, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "l"(policy)
                : "memory");

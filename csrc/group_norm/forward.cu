@@ -14,6 +14,9 @@ constexpr int kApplyBlocks = 3;
 constexpr int kApplyInFlight = 4;
 constexpr int kApplySteps = 8;
 
+// 1/count, without the care that __fdividef takes of denormals.
+__device__ __forceinline__ float share_of(float count) { return reciprocal_for<Float16>(count); }
+
 // Welford's form, which takes no difference of large sums.
 struct Moments {
   float count, mean, squares;  // squares is Σ (x − mean)²
@@ -22,7 +25,7 @@ struct Moments {
 struct Merge {
   __device__ __forceinline__ Moments operator()(const Moments& a, const Moments& b) const {
     const float count = a.count + b.count, gap = b.mean - a.mean;
-    const float step = a.count == 0.0f ? gap : gap * __fdividef(b.count, count);
+    const float step = a.count == 0.0f ? gap : gap * (b.count * share_of(count));
     return {count, a.mean + step, a.squares + b.squares + a.count * step * gap};
   }
 };
@@ -36,7 +39,7 @@ struct Tally {
   __device__ __forceinline__ void add(const typename A::Unit& unit) {
     float values[A::kSize];
     unit.unpack(values);
-    const float share = __fdividef(1.0f, ++count);
+    const float share = share_of(++count);
     APEX_UNROLL
     for (int i = 0; i < A::kSize; ++i) {
       const float gap = values[i] - moments[i].mean;
@@ -71,7 +74,7 @@ __device__ __forceinline__ typename A::Unit normalised(const typename A::Unit& u
   }
   if (silu) {
     APEX_UNROLL
-    for (int i = 0; i < A::kSize; ++i) values[i] *= sigmoid_for<typename A::Element>(values[i]);
+    for (int i = 0; i < A::kSize; ++i) values[i] = silu_of<typename A::Element>(values[i]);
   }
   return A::Unit::of(values);
 }
@@ -129,11 +132,11 @@ __global__ void __launch_bounds__(kThreads, kApplyBlocks)
   if (walk.count == 0) return;
   Affine affines[A::kChannels];
   walk.for_each_channel(problem,
-                        [&](int i, int64_t group) { affines[i] = Affine::of(problem, walk.channel + i, group); });
+                        [&](int i, int64_t group) { affines[i] = Affine::of<T>(problem, walk.channel + i, group); });
   walk.template for_each_step<kApplyInFlight>(
-      [&](int64_t offset) { return A::Unit::load(static_cast<const T*>(problem.input) + offset); },
+      [&](int64_t offset) { return load_unit<A>(static_cast<const T*>(problem.input) + offset, plan.streaming); },
       [&](const typename A::Unit& unit, int64_t offset) {
-        normalised<A>(unit, affines, problem.silu).store(output + offset);
+        store_unit<A>(normalised<A>(unit, affines, problem.silu), output + offset, plan.streaming);
       });
 }
 
@@ -151,7 +154,7 @@ Status forward(const Problem& problem, float eps, void* output, Stream stream) {
       }
     }
     const Plan sum = plan_to_sum<A>(problem, multiprocessors * kSumBlocks, kSumInFlight);
-    const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps);
+    const Plan apply = plan_to_apply<A>(problem, multiprocessors * kApplyBlocks, kApplyInFlight, kApplySteps, 1);
     const int64_t groups = problem.samples * problem.groups;
     if (std::max({sum.blocks(problem), groups, apply.blocks(problem)}) > INT32_MAX) return kTooManyBlocks;
     launch_chained(sum_kernel<A>, static_cast<unsigned>(sum.blocks(problem)), kThreads, 0, stream, problem, sum);

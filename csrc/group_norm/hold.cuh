@@ -38,7 +38,7 @@ struct Holder {
 
   const Problem& problem;
   const HoldPlan& plan;
-  const T* tensors[kTensors];
+  const T* tensors[kTensors];  // at the next step to be fetched
   int sample, rank, first_channel, group_size, column, lane;
   int64_t first_group;                              // in [samples, groups]
   int64_t offset, stride;                           // in elements: to the first step, and from each to the next
@@ -57,8 +57,6 @@ struct Holder {
   __device__ __forceinline__ Holder(const Problem& problem, const HoldPlan& plan,
                                     const void* const (&sources)[kTensors])
       : problem(problem), plan(plan) {
-    APEX_UNROLL
-    for (int i = 0; i < kTensors; ++i) tensors[i] = static_cast<const T*>(sources[i]);
     const unsigned cluster = blockIdx.x / plan.blocks, adjacent = kChannelsLast ? plan.columns : plan.lanes;
     rank = blockIdx.x % plan.blocks;
     sample = cluster / plan.bundles;
@@ -73,6 +71,8 @@ struct Holder {
     offset = sample * problem.pixels * problem.channels + first * step_stride +
              (first_channel + column * A::kChannels) * (kChannelsLast ? 1 : problem.pixels);
     stride = plan.lanes * step_stride;
+    APEX_UNROLL
+    for (int i = 0; i < kTensors; ++i) tensors[i] = static_cast<const T*>(sources[i]) + offset;
     const bool works = lane < plan.lanes && column < plan.columns && first < end;
     count = works ? static_cast<unsigned>(end - first - 1) / plan.lanes + 1 : 0;
 
@@ -89,30 +89,31 @@ struct Holder {
     if (plan.blocks > 1) mailbox->open(plan.groups * plan.blocks * sizeof(Value));
   }
 
-  // Starts the first copies, and fills `parameters`, which can be read after the block's next barrier.
-  __device__ __forceinline__ void start() const {
+  // Starts the first copies, and fills `parameters`, which can be read after the block's next barrier. They are asked
+  // for first, or they would queue behind the copies. A bundle has no more channels than a block has threads.
+  __device__ __forceinline__ void start() {
+    const int channel = min(static_cast<int>(threadIdx.x), plan.channels - 1);
+    const StoredParameters stored(problem, first_channel + channel);
 #pragma unroll 1
-    for (int step = 0; step < kAhead; ++step) {
-      fetch(step < count, ring_begin + step * slot_bytes, offset + step * stride, step + plan.slots >= count);
-    }
-#pragma unroll 1
-    for (int channel = threadIdx.x; channel < plan.channels; channel += plan.threads) {
-      parameters[channel] = {problem.weight.get_or(first_channel + channel, 1.0f),
-                             problem.bias.get_or(first_channel + channel, 0.0f)};
-    }
+    for (int step = 0; step < kAhead; ++step)
+      fetch(step < count, ring_begin + step * slot_bytes, is_held(step), stride);
+    if (threadIdx.x < plan.channels) parameters[channel] = stored.widened(problem);
   }
 
-  // Calls `use(units)` for each step.
+  // Calls `use(units)` for each step. All threads go round equally often, which leaves the counting to uniform
+  // registers.
   template <class Use>
   __device__ __forceinline__ void sweep(Use use) {
-    int64_t at = offset + kAhead * stride;
     uint32_t free_slot = ring_begin + (kAhead < plan.slots ? kAhead * slot_bytes : 0);
 #pragma unroll 1
-    for (int left = count; left > 0; --left, at += stride) {
-      Unit units[kTensors];
-      take(units);
-      use(units);
-      fetch(left > kAhead, free_slot, at, left - kAhead <= plan.slots);
+    for (int step = 0; step < plan.depth; ++step) {
+      await_batches_but<kAhead - 1>();
+      if (step < count) {
+        Unit units[kTensors];
+        take(units);
+        use(units);
+      }
+      fetch(step + kAhead < count, free_slot, is_held(step + kAhead), stride);
       if ((slot += slot_bytes) == ring_end) slot = ring_begin;
       if ((free_slot += slot_bytes) == ring_end) free_slot = ring_begin;
     }
@@ -124,20 +125,22 @@ struct Holder {
   // Stores `use(units, whether they were held)` for each step, from the last to the first.
   template <class Use>
   __device__ __forceinline__ void sweep_back(void* target, Use use) {
-    int64_t at = offset + (count - 1 - plan.slots) * stride;
-    T* to = static_cast<T*>(target) + offset + (count - 1) * stride;
+    advance(-(kAhead + 1 + plan.slots) * stride);
+    T* to = static_cast<T*>(target) + offset + (plan.depth - 1) * stride;
 #pragma unroll 1
-    for (int left = count; left > 0; --left, at -= stride, to -= stride) {
+    for (int step = plan.depth - 1; step >= 0; --step, to -= stride) {
       slot = (slot == ring_begin ? ring_end : slot) - slot_bytes;
-      Unit units[kTensors];
-      take(units);
-      const Unit result = use(units, left > count - plan.slots);
-      if (plan.streaming) {
-        __stcs(reinterpret_cast<uint4*>(to), {result.words[0], result.words[1], result.words[2], result.words[3]});
-      } else {
-        result.store(to);
+      await_batches_but<kAhead - 1>();
+      if (step < count) {
+        Unit units[kTensors];
+        take(units);
+        store_unit<A>(use(units, is_held(step)), to, plan.streaming);
       }
-      fetch(left > plan.slots, slot, at, true);
+      if (step >= plan.slots) {
+        fetch(step - plan.slots < count, slot, true, -stride);
+      } else {
+        end_batch();
+      }
     }
   }
 
@@ -158,7 +161,7 @@ struct Holder {
 
   __device__ __forceinline__ void get_affines(Affine* affines) const {
     for_each_channel([&](int i, int channel, int group) {
-      affines[i] = {statistics[group].x, statistics[group].y * parameters[channel].x, parameters[channel].y};
+      affines[i] = Affine::of<T>(problem, statistics[group], parameters[channel]);
     });
   }
 
@@ -204,15 +207,22 @@ struct Holder {
  private:
   static constexpr uint32_t kTensorBytes = kWarpSize * cuda::kPackBytes;  // from one tensor's unit to the next's
 
-  // Every step makes one batch, so that a fixed number of them are under way.
-  __device__ __forceinline__ void fetch(bool wanted, uint32_t into, int64_t at, bool last_use) const {
-    const bool evict = last_use && plan.streaming;
+  __device__ __forceinline__ bool is_held(int step) const { return step >= plan.depth - plan.slots; }
+
+  __device__ __forceinline__ void advance(int64_t elements) {
     APEX_UNROLL
-    for (int i = 0; i < kTensors; ++i) {
-      if (wanted && evict) start_last_copy(into + i * kTensorBytes, tensors[i] + at);
-      if (wanted && !evict) start_copy(into + i * kTensorBytes, tensors[i] + at);
+    for (int i = 0; i < kTensors; ++i) tensors[i] += elements;
+  }
+
+  // Every step makes one batch, so that a fixed number of them are under way.
+  __device__ __forceinline__ void fetch(bool wanted, uint32_t into, bool last_use, int64_t to_next) {
+    const uint64_t policy = eviction_policy(last_use && plan.streaming);
+    if (wanted) {
+      APEX_UNROLL
+      for (int i = 0; i < kTensors; ++i) start_copy(into + i * kTensorBytes, tensors[i], policy);
     }
     end_batch();
+    advance(to_next);
   }
 
   __device__ __forceinline__ T* held(int tensor) const {
@@ -220,7 +230,6 @@ struct Holder {
   }
 
   __device__ __forceinline__ void take(Unit* units) const {
-    await_batches_but<kAhead - 1>();
     APEX_UNROLL
     for (int i = 0; i < kTensors; ++i) units[i] = Unit::load(held(i));
   }

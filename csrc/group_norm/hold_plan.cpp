@@ -68,9 +68,9 @@ struct Planner {
     const bool one_wave = is_one_wave(groups, 1) && all_bytes() / kernel.tensors <= card_bytes * 11 / 10;
     int blocks = 1;
     for (const int more : {2, 3, 4, 6, 8, 12, 16}) {
+      if (!one_wave && more % 3 == 0) continue;
       const bool spreads = is_one_wave(groups, more) && bytes(groups) / more >= kLeastShareBytes;
-      const int percent = blocks <= 2 ? 45 : 30;  // pairs fit anywhere on the card, which is worth some reading again
-      const bool too_large = !one_wave && bytes(groups) / blocks > card.shared_bytes * percent / 100;
+      const bool too_large = !one_wave && bytes(groups) / blocks > card.shared_bytes * 45 / 100;
       if (more > most_blocks() || !(spreads || too_large)) break;
       blocks = more;
     }
@@ -88,7 +88,7 @@ struct Planner {
       plan.columns = plan.channels / kernel.pack_size;
       plan.steps = static_cast<int>(problem.pixels);
       plan.span = static_cast<int>(ceil_div(plan.steps, plan.blocks));
-      plan.lanes = about / plan.columns;
+      plan.lanes = std::max(about / plan.columns, kernel.pack_size);
     } else {
       constexpr int kStepsInLine = kLineBytes / kPackBytes;
       plan.columns = plan.channels;
@@ -99,6 +99,7 @@ struct Planner {
       while (2 * plan.lanes <= most_lanes) plan.lanes *= 2;
     }
     plan.threads = static_cast<int>(ceil_div(plan.columns * plan.lanes, kWarpSize)) * kWarpSize;
+    plan.depth = static_cast<int>(ceil_div(plan.span, plan.lanes));
     plan.rows = static_cast<int>(ceil_div(problem.channels_last ? plan.threads : plan.lanes, kWarpSize));
   }
 
@@ -108,10 +109,9 @@ struct Planner {
                        (plan.rows * plan.channels + plan.groups * plan.blocks) * kernel.sum_bytes;  // as in hold.cuh
     const int room = (card.shared_bytes + kReservedBytes) / resident / kLineBytes * kLineBytes - kReservedBytes;
     const int slot_bytes = plan.threads * kernel.tensors * kPackBytes;
-    const int steps = static_cast<int>(ceil_div(plan.span, plan.lanes));
-    plan.slots = std::min(steps, (room - tables) / slot_bytes);
+    plan.slots = std::min(plan.depth, (room - tables) / slot_bytes);
     plan.shared_bytes = plan.slots * slot_bytes + tables;
-    return plan.slots >= std::min(steps, kernel.steps_ahead);
+    return plan.slots >= std::min(plan.depth, kernel.steps_ahead);
   }
 
   std::optional<HoldPlan> plan() const {
@@ -125,14 +125,14 @@ struct Planner {
     if (leaves_card_idle(all_blocks, share) || all_blocks > INT32_MAX) return std::nullopt;
 
     const int64_t packs = share / kernel.tensors / kPackBytes;
-    const int threads = packs <= 128 * 22 ? 128 : packs <= 256 * 40 ? 256 : kMostHoldingThreads;
+    const bool one_wave = is_one_wave(plan.groups, plan.blocks);
+    const int threads = packs <= 128 * (one_wave ? 22 : 44) ? 128 : packs <= 256 * 40 ? 256 : kMostHoldingThreads;
     if (problem.channels_last && threads == kMostHoldingThreads) return std::nullopt;  // too many rows to combine
     set_threads(plan, threads);
     plan.streaming = all_bytes() > card.l2_bytes;
-    // Another block on a multiprocessor is worth reading a fifth of each share again from L2.
-    const int wanted = is_one_wave(plan.groups, plan.blocks)
-                           ? 2
-                           : static_cast<int>(std::clamp<int64_t>(card.shared_bytes * 5 / 4 / share, 3, 8));
+    // More blocks on a multiprocessor are worth reading a third of each share again from L2.
+    const int wanted =
+        one_wave ? 2 : static_cast<int>(std::clamp<int64_t>(ceil_div(card.shared_bytes * 7 / 5, share), 3, 8));
     for (int resident = std::min(wanted, kernel.resident_threads / plan.threads); resident > 0; --resident) {
       if (set_slots(plan, resident)) return plan;
     }

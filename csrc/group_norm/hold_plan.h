@@ -15,9 +15,9 @@ struct HoldPlan {
   int groups, channels;  // in a bundle
   int blocks;            // in a cluster
   int columns, lanes, threads;
-  int steps, span;  // of a column: in all, and in one block
-  int slots;        // the steps that a thread can hold
-  int rows;         // of sums for each channel, once warps have combined theirs
+  int steps, span;   // of a column: in all, and in one block
+  int depth, slots;  // of a thread's steps: the most that it has, and that it can hold
+  int rows;          // of sums for each channel, once warps have combined theirs
   int shared_bytes;
   bool streaming;  // L2 cannot keep the tensors, so what is finished with should leave it first
 };

@@ -4,8 +4,10 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/chain.cuh"
+#include "cuda/exponential.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/single.cuh"
@@ -38,11 +40,33 @@ Status dispatch_access(const Problem& problem, bool aligned, Function&& function
   });
 }
 
+// A load or store whose line should be the first to leave L2, if `streaming`.
+template <class A>
+__device__ __forceinline__ typename A::Unit load_unit(const typename A::Element* from, bool streaming) {
+  if constexpr (A::kSize > 1) {
+    if (streaming) {
+      const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(from));
+      return {{bits.x, bits.y, bits.z, bits.w}};
+    }
+  }
+  return A::Unit::load(from);
+}
+
+template <class A>
+__device__ __forceinline__ void store_unit(const typename A::Unit& unit, typename A::Element* to, bool streaming) {
+  if constexpr (A::kSize > 1) {
+    if (streaming)
+      return __stcs(reinterpret_cast<uint4*>(to), {unit.words[0], unit.words[1], unit.words[2], unit.words[3]});
+  }
+  unit.store(to);
+}
+
 // Each block takes one slab of the steps, for one tile of the channels of one sample.
 struct Plan {
   int columns, lanes;
   int64_t steps, step_stride, channel_stride;
   int64_t tiles, slabs;
+  bool streaming;  // as in hold_plan.h
 
   int64_t blocks(const Problem& problem) const { return problem.samples * tiles * slabs; }
 };
@@ -82,12 +106,15 @@ Plan plan_to_sum(const Problem& problem, int64_t resident_blocks, int steps_in_f
 }
 
 template <class A>
-Plan plan_to_apply(const Problem& problem, int64_t resident_blocks, int steps_in_flight, int most_steps_per_lane) {
+Plan plan_to_apply(const Problem& problem, int64_t resident_blocks, int steps_in_flight, int most_steps_per_lane,
+                   int tensors) {
   Plan plan = plan_of_one_slab<A>(problem);
   const int64_t most = ceil_div(plan.steps, plan.lanes * steps_in_flight);
   const int64_t wanted =
       std::max(resident_blocks / plan.blocks(problem), ceil_div(plan.steps, plan.lanes * most_steps_per_lane));
   plan.slabs = std::min(wanted, most);
+  const int64_t bytes = problem.samples * problem.pixels * problem.channels * tensors * sizeof(typename A::Element);
+  plan.streaming = bytes > cuda::device_attribute(cudaDevAttrL2CacheSize);
   return plan;
 }
 
@@ -234,13 +261,81 @@ __device__ __forceinline__ Value combine_group(const Problem& problem, int64_t s
   return cuda::block_reduce(total, combine, Value{});
 }
 
-// z = (x − mean)·scale + shift. Folding the mean into the shift would lose digits where it dwarfs the spread.
+// A channel's γ and β as they are stored. Widening waits for the loads, so it is a step of its own.
+struct StoredParameters {
+  uint32_t weight = 0, bias = 0;
+
+  __device__ __forceinline__ StoredParameters(const Problem& problem, int channel) {
+    const auto load = [&](const AnyArray& array, uint32_t& bits) {
+      if (array.data && array.dtype == DType::kFloat32) bits = static_cast<const uint32_t*>(array.data)[channel];
+      if (array.data && array.dtype != DType::kFloat32) bits = static_cast<const uint16_t*>(array.data)[channel];
+    };
+    load(problem.weight, weight);
+    load(problem.bias, bias);
+  }
+
+  __device__ __forceinline__ float2 widened(const Problem& problem) const {
+    const auto value = [](const AnyArray& array, uint32_t bits) {
+      const float narrow =
+          array.dtype == DType::kFloat16 ? widen(Float16{static_cast<uint16_t>(bits)}) : __uint_as_float(bits << 16);
+      return array.dtype == DType::kFloat32 ? __uint_as_float(bits) : narrow;
+    };
+    return {problem.weight.data ? value(problem.weight, weight) : 1.0f, value(problem.bias, bias)};
+  }
+};
+
+// With h = z/2, SiLU is h + h·tanh h: one special function where the sigmoid takes two. The hardware's tanh is good to
+// 11 bits, which is enough for bf16 only.
+template <class T>
+constexpr bool kSiluByTanh = std::is_same_v<T, BFloat16>;
+
+__device__ __forceinline__ float rough_tanh(float x) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x));
+  return tanh;
+}
+
+// The kernels work with u = fraction·z, so that h costs no instruction, and with du = dz/fraction.
+template <class T>
+__device__ __forceinline__ float fraction_of_z(const Problem& problem) {
+  return kSiluByTanh<T> && problem.silu ? 0.5f : 1.0f;
+}
+
+template <class T>
+__device__ __forceinline__ float silu_of(float u) {
+  if constexpr (kSiluByTanh<T>) {
+    return fmaf(u, rough_tanh(u), u);
+  } else {
+    return u * cuda::sigmoid_for<T>(u);
+  }
+}
+
+// Gives du.
+template <class T>
+__device__ __forceinline__ float silu_backward(float u, float dy) {
+  if constexpr (kSiluByTanh<T>) {
+    const float tanh = rough_tanh(u), gated = fmaf(dy, tanh, dy);
+    return fmaf(gated, fmaf(-u, tanh, u), gated);
+  } else {
+    const float sigmoid = cuda::sigmoid_for<T>(u);
+    return dy * (sigmoid * (1.0f + u * (1.0f - sigmoid)));
+  }
+}
+
+// u = (x − mean)·scale + shift. Folding the mean into the shift would lose digits where it dwarfs the spread.
 struct Affine {
   float mean, scale, shift;
 
+  template <class T>
+  static __device__ __forceinline__ Affine of(const Problem& problem, float2 statistics, float2 parameters) {
+    const float fraction = fraction_of_z<T>(problem);
+    return {statistics.x, statistics.y * parameters.x * fraction, parameters.y * fraction};
+  }
+
+  template <class T>
   static __device__ __forceinline__ Affine of(const Problem& problem, int channel, int64_t group) {
-    const float2 statistics = reinterpret_cast<const float2*>(problem.statistics)[group];
-    return {statistics.x, statistics.y * problem.weight.get_or(channel, 1.0f), problem.bias.get_or(channel, 0.0f)};
+    return of<T>(problem, reinterpret_cast<const float2*>(problem.statistics)[group],
+                 StoredParameters(problem, channel).widened(problem));
   }
 };
 

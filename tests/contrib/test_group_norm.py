@@ -200,6 +200,7 @@ def test_long_groups_and_many_samples(layout, shape, groups):
         pytest.param((2, 320, 61, 72), 32, "silu", id="a cluster holds a group"),
         pytest.param((1, 512, 150, 232), 32, "silu", id="a cluster reads part again"),
         pytest.param((1, 512, 150, 232), 32, None, id="the same without SiLU"),
+        pytest.param((21, 320, 61, 72), 32, "silu", id="several waves of clusters"),
         pytest.param((2, 48, 250, 264), 1, "silu", id="too few groups for clusters"),
         pytest.param((3, 2400, 12, 20), 2, "silu", id="too many channels for clusters"),
     ],

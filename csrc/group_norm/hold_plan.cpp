@@ -125,12 +125,12 @@ struct Planner {
     if (leaves_card_idle(all_blocks, share) || all_blocks > INT32_MAX) return std::nullopt;
 
     const int64_t packs = share / kernel.tensors / kPackBytes;
-    const bool one_wave = is_one_wave(plan.groups, plan.blocks);
-    const int threads = packs <= 128 * (one_wave ? 22 : 44) ? 128 : packs <= 256 * 40 ? 256 : kMostHoldingThreads;
+    const int threads = packs <= 128 * 22 ? 128 : packs <= 256 * 40 ? 256 : kMostHoldingThreads;
     if (problem.channels_last && threads == kMostHoldingThreads) return std::nullopt;  // too many rows to combine
     set_threads(plan, threads);
     plan.streaming = all_bytes() > card.l2_bytes;
     // More blocks on a multiprocessor are worth reading a third of each share again from L2.
+    const bool one_wave = is_one_wave(plan.groups, plan.blocks);
     const int wanted =
         one_wave ? 2 : static_cast<int>(std::clamp<int64_t>(ceil_div(card.shared_bytes * 7 / 5, share), 3, 8));
     for (int resident = std::min(wanted, kernel.resident_threads / plan.threads); resident > 0; --resident) {

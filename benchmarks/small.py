@@ -38,8 +38,7 @@ def activation(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def norm_cases() -> Iterator[Case]:
-    shapes = [(512, 768), (4096, 4096), (20480, 2048), (24576, 2048), (16384, 4096)]
-    shapes += [(98304, 128), (196608, 128), (16384, 1023), (24576, 1023)]
+    shapes = [(512, 768), (4096, 4096), (24576, 2048), (16384, 4096), (98304, 128), (262144, 128), (32768, 1023)]
     for kind, (ours, torchs, adding) in norms.KINDS.items():
         for rows, width in shapes:
             pair = (each(width, norms.EPS).to(DEVICE, torch.bfloat16) for each in (ours, torchs))

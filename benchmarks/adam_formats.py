@@ -81,9 +81,8 @@ class Speed(NamedTuple):
     share: float
 
 
-class Peer(NamedTuple):
-    held: float
-    microseconds: float
+#: A peer's bytes for each parameter, and its microseconds. Under `python -m benchmarks` no class here can be pickled.
+Peer = tuple[float, float]
 
 
 def speed_of(format: Format) -> Speed:
@@ -105,7 +104,7 @@ def time_peer(package: str, matrices: int) -> Peer:
     optimizer = getattr(importlib.import_module(module), name)(params, lr=1e-4, weight_decay=0.01, **options)
     taken = DEVICE(optimizer.step)
     optimizer.zero_grad(set_to_none=True)
-    return Peer((torch.cuda.memory_allocated() - before) / (matrices * math.prod(SHAPE)), taken)
+    return (torch.cuda.memory_allocated() - before) / (matrices * math.prod(SHAPE)), taken
 
 
 def losses_of(seed: int) -> list[float]:

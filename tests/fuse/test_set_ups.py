@@ -53,7 +53,7 @@ def test_a_device_map(device, tmp_path, offloaded):
     names = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
     places = dict.fromkeys(names, "cpu" if device.type == "cpu" else 0) | {offloaded: "disk"}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, device_map=places, offload_folder=tmp_path / "o"
+        tmp_path, device_map=places, offload_folder=tmp_path / "o", use_kernels=False
     )
     report = apex.fusion_report(apex.fuse(model.train()))
     assert (report.swapped["model.layers.0.mlp"], report.left) == ("SwiGLU", {})

@@ -89,7 +89,7 @@ def test_a_small_call_launches_nothing_of_ours(module, device):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "counts_as"),
-    [(1024, torch.float32, 1024), (64, torch.float32, 256), (1022, torch.float32, 2044), (1024, torch.float16, 4096)],
+    [(1024, torch.float32, 1280), (64, torch.float32, 320), (1022, torch.float32, 2556), (1024, torch.float16, 5120)],
 )
 def test_the_limit_of_a_norm(device, room, width, dtype, counts_as):
     layer, least = FusedLayerNorm(width).to(device), -(-room // counts_as)  # noqa: F811

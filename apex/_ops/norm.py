@@ -130,7 +130,7 @@ def _if_small(
         return None
     is_uniform = (weight is None or weight.dtype is kind) and (bias is None or bias.dtype is kind)
     # torch gives a block of threads to each row, however short; packs its loads in fours; and takes one dtype.
-    size = (size if width > 256 else size // width * 256) * (2 if width % 4 else 1) * (1 if is_uniform else 4)
+    size = (size + size // width * 256) * (2 if width % 4 else 1) * (1 if is_uniform else 4)
     if not small.takes_torch(x, size / _ELEMENTS_PER_MULTIPROCESSOR):
         return None
 

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from apex import _torch
 from apex._fuse import guards, sources
 from apex._fuse.sources import Mismatch, Sources, Watch
+from apex._ops.capture import is_capturing
 
 Match = TypeVar("Match")
 
@@ -199,11 +200,6 @@ def attempt(find: Callable[..., Match], *args: Any) -> Match | str:
             return str(reason)
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Probes cannot be compared then."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 class Subject:
     """A module without children, to be traced on a copy with other tensors. It notes the attributes that are read."""
 
@@ -264,7 +260,7 @@ class Matcher(Generic[Match]):
             (situation, _configuration(module, kind, self._read.get(kind, ()))), (None, [])
         )
         if found is None or not sources.hold(watches):
-            if is_capturing(x.device):
+            if is_capturing(x):  # probes cannot be compared then
                 return "a CUDA graph is being captured"
             subject = Subject(module)
             found = attempt(self._find, subject, x)

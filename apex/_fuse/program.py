@@ -18,6 +18,7 @@ from apex._fuse import tape as tapes
 from apex._fuse.patterns import elementwise, fp8, gated, linear, lora, norm, residual, rotary
 from apex._fuse.steps import Graph, Node, Values
 from apex._ops import backend
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands
 
@@ -58,7 +59,7 @@ def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """torch's pass costs the host less. Ours fills the GPU with one layer's weights, which is what a graph needs."""
-    if sources[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(sources[0]):
         arithmetic.scale(Operands([sources, targets], [1], lambda row, column: "apex.fuse: a layer's parameter"), 1.0)
     else:
         _torch.foreach_copy(targets, sources)

@@ -13,6 +13,7 @@ from torch import Tensor
 from apex import _torch
 from apex._graphs import refusal
 from apex._graphs.members import replaced
+from apex._ops.capture import is_capturing
 
 #: The allocator may still point at a graph whose capture failed.
 _FAILED: list[torch.cuda.CUDAGraph] = []
@@ -63,7 +64,7 @@ class Pool:
 
     @staticmethod
     def is_capturing() -> bool:
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return is_capturing()
 
     @staticmethod
     def trim() -> None:

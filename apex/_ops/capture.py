@@ -1,4 +1,4 @@
-"""How an op that chooses by its data can still do so inside one of apex's CUDA graphs."""
+"""Whether a CUDA graph is being captured, and how an op that chooses by its data can still do so in one of apex's."""
 
 import threading
 from collections.abc import Callable
@@ -16,6 +16,15 @@ class _Capture(threading.local):
 
 
 current = _Capture()
+
+
+def is_capturing(where: Tensor | torch.device | None = None) -> bool:
+    """False for a tensor or a device that is not CUDA's. It never starts CUDA for the sake of the question."""
+    if where is None:
+        is_cuda = torch.cuda.is_initialized()
+    else:
+        is_cuda = where.type == "cuda" if isinstance(where, torch.device) else where.is_cuda
+    return is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def may_read(tensor: Tensor) -> bool:

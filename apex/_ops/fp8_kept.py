@@ -38,10 +38,10 @@ _reused: dict[_Key, list[weakref.ref[UntypedStorage]]] = {}
 
 def find(weights: Sequence[Tensor], rowwise: bool, stacked: bool) -> fp8_casts.Kept | None:
     """For one forward pass and its backward."""
-    if not (fp8_casts.on_kernel(weights[0]) and _kept):
+    if not (fp8_casts.on_kernel(weights[0]) and _kept):  # in this order, so that torch.compile sets no guard on _kept
         return None
     # A graph that is not apex's would not keep the casts alive.
-    if capture.current.asks is None and _is_capturing():
+    if capture.current.asks is None and capture.is_capturing():
         return None
     kept = _kept.get(_key(weights, rowwise, stacked))
     return kept and kept._replace(hash=kept.stamps.new_empty(1))
@@ -79,7 +79,7 @@ def _end_step(*_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     _used.clear()
-    if not _reused or capture.current.asks is not None or _is_capturing():
+    if not _reused or capture.current.asks is not None or capture.is_capturing():
         return
     storages = {key: [each() for each in _reused.pop(key)] for key in list(_reused)}
     lasting: dict[_Key, Any] = {key: each for key, each in storages.items() if all(map(_holds, each, key.addresses))}
@@ -89,10 +89,6 @@ def _end_step(*_: Any) -> None:
         if 2 * sum(shape.numel() for key in keys for shape in key.shapes) <= _spare_bytes(device) // 2:
             for key in keys:
                 _keep(key, lasting[key])
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _holds(storage: UntypedStorage | None, address: int) -> bool:

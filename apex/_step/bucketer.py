@@ -21,6 +21,7 @@ from torch import Tensor
 
 from apex import _torch
 from apex._ops import collectives
+from apex._ops.capture import is_capturing
 
 
 class _OnDevice(Protocol):
@@ -46,10 +47,6 @@ def mark_busy(group: Any) -> None:
     """
     if dist.is_available() and dist.is_initialized():
         _busy_groups.add(group or dist.group.WORLD)
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def living() -> "list[Bucketer[Any]]":

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._step.groups import Group, device_of, on_device
-from apex._step.state import is_capturing
 
 
 class HostCount(int):

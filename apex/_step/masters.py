@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
-from apex._step.state import has_memory, is_capturing, overlapping
+from apex._step.state import has_memory, overlapping
 
 
 class _Marks(NamedTuple):

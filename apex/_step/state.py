@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import layout, shards
 from apex._ops.multi_tensor.table import owns_memory
 
@@ -20,10 +21,6 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 def wide_dtype(param: Tensor) -> torch.dtype:
     return torch.float64 if param.dtype == torch.float64 else torch.float32
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def check_not_capturing(owner: str, param: Tensor) -> None:

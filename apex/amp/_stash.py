@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor.table import Scalar
 from apex._step.request import Request
-from apex._step.state import HALF_DTYPES, is_capturing
+from apex._step.state import HALF_DTYPES
 from apex.amp import _deferral, _gradients, _overflow_log, _replicas
 from apex.amp._amp_state import master_params
 from apex.amp._masters import MasterWeights

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
@@ -17,7 +18,7 @@ from apex._step import count, groups, masters, precision, scaler
 from apex._step.groups import Group, Params
 from apex._step.precision import Bf16Mode
 from apex._step.request import Request, judge
-from apex._step.state import State, is_capturing
+from apex._step.state import State
 from apex.optimizers._upstream import UpstreamOptimizer
 
 

@@ -221,59 +221,6 @@ __global__ void __launch_bounds__(kThreads, 1) staged_backward_kernel(const Back
 #endif
 }
 
-constexpr int kSumsOfThread = 4, kSumsOfBlock = kSumsOfThread * kWarpSize, kMaxPartLanes = 16, kPartsInFlight = 9;
-
-// Does the work of `add_partials` in fewer blocks. They are (32, lanes of parts), and blockIdx.y is the set.
-__global__ void __launch_bounds__(kWarpSize* kMaxPartLanes, 1)
-    add_wide_partials_kernel(const Partials partials, const AnyArray dweight, const AnyArray dbias) {
-  __shared__ float of_lane[kMaxPartLanes][kSumsOfBlock];
-  const int64_t start = int64_t{blockIdx.x} * kSumsOfBlock;
-  const int end = columns_in_tile(partials.width, start, kSumsOfBlock);
-  await_previous_kernel();
-  float sums[kSumsOfThread] = {};
-#pragma unroll 1
-  for (int first = threadIdx.y * kPartsInFlight; first < partials.parts; first += blockDim.y * kPartsInFlight) {
-    float values[kPartsInFlight][kSumsOfThread];
-    APEX_UNROLL
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const float* mine =
-          partials.data + (partials.sets * (first + i) + blockIdx.y) * partials.width + start + threadIdx.x;
-      APEX_UNROLL
-      for (int j = 0; j < kSumsOfThread; ++j) {
-        const bool exists = first + i < partials.parts && j * kWarpSize + static_cast<int>(threadIdx.x) < end;
-        values[i][j] = exists ? mine[j * kWarpSize] : 0.0f;
-      }
-    }
-    APEX_UNROLL
-    for (int i = 0; i < kPartsInFlight * kSumsOfThread; ++i)
-      sums[i % kSumsOfThread] += values[i / kSumsOfThread][i % kSumsOfThread];
-  }
-  APEX_UNROLL
-  for (int j = 0; j < kSumsOfThread; ++j) of_lane[threadIdx.y][j * kWarpSize + threadIdx.x] = sums[j];
-  __syncthreads();
-  const AnyArray totals = blockIdx.y == 0 ? dweight : dbias;
-#pragma unroll 1
-  for (int column = thread_in_block(); column < end; column += blockDim.x * blockDim.y) {
-    double total = 0.0;
-#pragma unroll 4
-    for (unsigned lane = 0; lane < blockDim.y; ++lane) total += of_lane[lane][column];
-    totals.set(start + column, static_cast<float>(total));
-  }
-}
-
-// Takes the wide kernel if it has a block for each multiprocessor: `add_partials` would then need several waves.
-void add_groups(const Backward& args, int groups, Stream stream) {
-  const Partials partials = {args.workspace, groups, 2, args.width};
-  const AnyArray dweight = {args.dweight, args.affine.dtype}, dbias = {args.dbias, args.affine.dtype};
-  const dim3 grid(static_cast<unsigned>(ceil_div(args.width, kSumsOfBlock)), args.dbias ? 2 : 1);
-  if (static_cast<int>(grid.x * grid.y) < device_attribute(cudaDevAttrMultiProcessorCount)) {
-    add_partials(partials, dweight, dbias, stream);
-  } else {
-    const int lanes = std::min(static_cast<int>(ceil_div(groups, kPartsInFlight)), kMaxPartLanes);
-    launch_chained(add_wide_partials_kernel, grid, dim3(kWarpSize, lanes), 0, stream, partials, dweight, dbias);
-  }
-}
-
 }  // namespace
 
 bool launch_staged(const Backward& args, Stream stream) {
@@ -298,7 +245,10 @@ bool launch_staged(const Backward& args, Stream stream) {
   needs.has_residual = args.dsum.data != nullptr;
   needs.chained = true;
   const int groups = launch(kernels, args, needs, stream);
-  if (groups && args.dweight) add_groups(args, groups, stream);
+  if (groups && args.dweight) {
+    const DType affine = args.affine.dtype;
+    add_partials({args.workspace, groups, 2, args.width}, {args.dweight, affine}, {args.dbias, affine}, stream);
+  }
   return groups != 0;
 }
 

@@ -17,6 +17,7 @@ from apex._fuse.patterns.views import Permute
 from apex._fuse.steps import Graph, Node, Step, Values, step
 from apex._fuse.tape import Pending, Tape, is_ordered
 from apex._ops import qk_rotary
+from apex._ops.capture import is_capturing
 
 # The tables' usual dimensions, by where the heads are.
 _TABLES = {1: ("1sw", "bsw", "sw", "11sw", "b1sw"), 2: ("1sw", "bsw", "sw", "s1w", "1s1w", "bs1w")}
@@ -138,7 +139,7 @@ def _match(function: FunctionType, call: Call) -> Match | str:
     found, matched, watches = _known.get((function.__code__, call), (None, None, []))
     if found is not None and (matched is None or (matched is function and sources.hold(watches))):
         return found
-    if match.is_capturing(call.device):
+    if is_capturing(call.device):
         return "a CUDA graph is being captured"
     read = sources.Sources()
     found = match.attempt(_find, function, call, read)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor.table import Scalar
 from apex._step import bucketer, holders
 from apex.contrib.optimizers._buckets import Slot
@@ -179,7 +180,7 @@ class Reducer(holders.Holder[Gradients]):
             return has_news
         changes = [] if has_news else [x for x in map(Gradients.differs_from_sent, self.buckets) if x is not None]
         device = self.buckets[0].device
-        if (self._steps < _COMPARED_STEPS or self._has_late_gradients) and not bucketer.is_capturing(device):
+        if (self._steps < _COMPARED_STEPS or self._has_late_gradients) and not is_capturing(device):
             (has_news,) = self._on_any_rank([has_news or any(changes)], device)
             if has_news:  # sending during backward is then in vain
                 self.overlaps, self._has_late_gradients = False, True

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import rounding
 from apex._ops.multi_tensor.operands import Operands
 from apex._ops.multi_tensor.table import Scalar
 from apex._step import masters
-from apex._step.state import HALF_DTYPES, REMAINDER, check_not_capturing, is_capturing
+from apex._step.state import HALF_DTYPES, REMAINDER, check_not_capturing
 from apex.contrib.optimizers._buckets import Batch, Dtypes, Selection, copy, norms
 from apex.contrib.optimizers._gradients import Gradients
 from apex.contrib.optimizers._ranks import wait

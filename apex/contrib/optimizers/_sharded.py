@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from apex._ops import collectives
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar, owns_memory
 from apex._step import groups as _groups
@@ -79,7 +80,7 @@ class ShardedOptimizer(Optimizer):
         if (scaler := Scaler.stepping(self)) is None:
             return self._claims_amp_scaling
         self._unscale_through(scaler, may_borrow=True)
-        if state.is_capturing(next(self._params())):
+        if is_capturing(next(self._params())):
             return True
         if scaler.stepped is self and scaler.is_plain and not is_watched(self):
             return True

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from apex import _torch
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
 from apex._step import checkpoints, count
 from apex._step import groups as _groups
-from apex._step import state as _state
 from apex._step.groups import Params
 from apex._step.request import Request
 from apex._step.scaler import Scaler
@@ -325,7 +325,7 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     @outside_graphs
     def _step_shards(self, request: Request) -> None:
-        if _state.is_capturing(next(self._params())):
+        if is_capturing(next(self._params())):
             if not self.capturable:
                 raise RuntimeError(f"{_NAME}: a CUDA graph would replay one step count for ever; pass capturable=True")
         else:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic, rules
 from apex._ops.multi_tensor.table import Scalar
 from apex._ops.multi_tensor.update import Step, update
 from apex._step.checkpoints import check_keys, checked_count
 from apex._step.groups import Group, Params
-from apex._step.state import State, is_capturing
+from apex._step.state import State
 from apex.contrib.optimizers._legacy import HandedStep, PerParameter
 from apex.optimizers._base import Job
 from apex.optimizers._upstream import refuse_amsgrad

@@ -684,6 +684,35 @@ def has_step_hooks(optimizer: Any) -> bool:
     return any(_global_step_hooks) and any(hooks.keys() - _own_step_hooks for hooks in _global_step_hooks)
 
 
+_is_profiling = _private("torch.autograd._profiler_enabled", lambda ask: isinstance(ask(), bool), lambda: True)
+
+
+def may_skip_label() -> bool:
+    """Whether nobody would see the label that torch gives an optimizer's call, which costs as much as two launches."""
+    return not (torch.compiler.is_compiling() or _is_profiling())
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """``Optimizer.profile_hook_step``, which goes straight to `step` when that has nothing to do."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not may_skip_label():  # a closure might register a hook
+            return hooked(self, *args, **kwargs)
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_global_step_hooks):
+            return hooked(self)
+        return step(self)
+
+    return wrapper
+
+
+def is_hooks_wrapper(function: Any) -> bool:
+    """Whether it is torch's code or `with_step_hooks`."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.startswith("torch.") or module == __name__
+
+
 def after_every_step(hook: Callable[..., None]) -> None:
     """Of any optimizer, for a hook that reads no gradient and does not care whether the step was skipped."""
     _own_step_hooks.add(register_optimizer_step_post_hook(hook).id)

@@ -145,7 +145,7 @@ def _params(optimizer: Any) -> Iterator[Tensor]:
 def is_wrapped(optimizer: Any) -> bool:
     """Whether code other than torch's has wrapped `step`. accelerate does, to learn whether the step is skipped."""
     step = getattr(optimizer.step, "__func__", optimizer.step)
-    while hasattr(step, "__wrapped__") and getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+    while hasattr(step, "__wrapped__") and _torch.is_hooks_wrapper(step):
         step = step.__wrapped__
     return step is not inspect.unwrap(type(optimizer).step)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._ops.capture import is_capturing
 from apex._ops.multi_tensor import arithmetic
 from apex._ops.multi_tensor.operands import Operands, outside_graphs
@@ -67,6 +68,11 @@ class FusedOptimizer(UpstreamOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         scaler.listen()
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        is_ours = func is FusedOptimizer.step
+        return _torch.with_step_hooks(func) if is_ours else torch.optim.Optimizer.profile_hook_step(func)
 
     @property
     def _has_fused_step(self) -> bool:

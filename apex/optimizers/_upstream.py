@@ -7,9 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from apex import _torch
 from apex._step.groups import Group, device_of
 from apex._step.state import MASTER
 from apex.optimizers._checkpoints import CheckpointedOptimizer
+
+_TORCHS_ZERO_GRAD = torch.optim.Optimizer.zero_grad  # a mixin's, or a patched one, is always called
 
 
 class UpstreamOptimizer(CheckpointedOptimizer):
@@ -37,7 +40,14 @@ class UpstreamOptimizer(CheckpointedOptimizer):
         """Drops the gradients, or zeroes them if `set_to_none` or else the constructor's `set_grad_none` is False."""
         if set_to_none is None:
             set_to_none = self._set_grad_none is None or self._set_grad_none
-        super().zero_grad(set_to_none)
+        zero_grad = super().zero_grad
+        if not (set_to_none and _torch.may_skip_label() and getattr(zero_grad, "__func__", None) is _TORCHS_ZERO_GRAD):
+            zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.grad = None
 
     def _master_groups(self, without_master: Callable[[Tensor], Tensor | None]) -> list[Group]:
         """Upstream's lists of masters, parallel to `param_groups`."""

@@ -1,6 +1,8 @@
 """Stochastic gradient descent with momentum."""
 
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import contains
 from types import MappingProxyType
 from typing import Any
 
@@ -116,7 +118,7 @@ class FusedSGD(FusedOptimizer):
     def _apply_rule(self, job: Job, step: Step) -> None:
         group, states, device = job.group, job.states, job.operands.device
         is_new: Scalar = not group["momentum"]
-        if group["momentum"] and any(_IS_NEW in state for state in states):
+        if group["momentum"] and any(map(contains, states, repeat(_IS_NEW))):
             for state in states:
                 if _IS_NEW not in state:
                     state[_IS_NEW] = torch.zeros((), device=device)

@@ -1,6 +1,7 @@
 """What programs rely on besides the arithmetic: torch's conventions, upstream's attributes, and errors."""
 
 import copy
+import importlib
 import json
 import pickle
 
@@ -40,6 +41,40 @@ def test_zero_grad(entry):
     assert param.grad.tolist() == [0, 0]
     optimizer.zero_grad(set_to_none=True)
     assert param.grad is None
+
+
+def test_zero_grad_reaches_a_mixin():
+    class Counting(torch.optim.Optimizer):
+        def zero_grad(self, set_to_none):
+            self.asked = set_to_none
+
+    optimizer = type("Mixed", (FusedAdam, Counting), {})([torch.ones(2)])
+    optimizer.zero_grad()
+    assert optimizer.asked is True
+
+
+def test_a_profile_names_the_step_and_zero_grad():
+    param = torch.ones(2)
+    optimizer, param.grad = FusedAdam([param]), torch.ones(2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        optimizer.step()
+        optimizer.zero_grad()
+    names = {event.name for event in profile.events()}
+    assert {"Optimizer.step#FusedAdam.step", "Optimizer.zero_grad#FusedAdam.zero_grad"} <= names
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_runs_for_as_long_as_it_is_registered(when, is_global):
+    optimizer, calls = FusedSGD([torch.ones(2)], lr=1), []
+    register = getattr(optimizer, f"register_step_{when}_hook")
+    if is_global:
+        register = getattr(importlib.import_module("torch.optim.optimizer"), f"register_optimizer_step_{when}_hook")
+    optimizer.step()
+    with register(lambda *arguments: calls.append(arguments)):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [(optimizer, (optimizer,), {})]
 
 
 @every_class

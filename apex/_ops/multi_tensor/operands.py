@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,16 @@ from torch import Tensor
 from apex import _native
 from apex._ops.multi_tensor import codes, layout
 from apex._ops.multi_tensor.shards import Shards
-from apex._ops.multi_tensor.table import COMPANION, FIRST_STATE, NUMBERS, Columns, Pass, Scalar, Table, owns_memory
+from apex._ops.multi_tensor.table import (
+    COMPANION,
+    FIRST_STATE,
+    Columns,
+    Pass,
+    Scalar,
+    Table,
+    owns_memory,
+    positions_of_tensors,
+)
 
 _FLOATS = (*_native.KERNEL_DTYPES, torch.float64)
 _Parameters = ParamSpec("_Parameters")
@@ -134,10 +143,9 @@ class Operands:
         """Returns the norms as [kernel.norms, rows] on `self.device`. `scalars` is given a run's first row."""
         parts = []
         for run in self._runs:
-            local = [
-                scalar if type(scalar) in NUMBERS or not isinstance(scalar, Tensor) else self._localize(scalar, run)
-                for scalar in (skip, *scalars(run.start))
-            ]
+            local: list[Any] = [skip, *scalars(run.start)]
+            for position in positions_of_tensors(local):
+                local[position] = self._localize(local[position], run)
             flag = nonfinite
             if flag is not None and (flag.device != run.device or flag.dtype != torch.int32):
                 flag = torch.zeros(1, dtype=torch.int32, device=run.device)

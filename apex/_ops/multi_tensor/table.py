@@ -6,6 +6,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ Scalar = float | Tensor
 #: One list per operand, with a tensor per row. None is an operand that the pass does without.
 Columns = Sequence[Sequence[Tensor] | None]
 
-#: Asking for these first spares most scalars the slow `isinstance` of Tensor's metaclass.
-NUMBERS = frozenset({float, int, bool})
+# Asking for these first spares most scalars the slow `isinstance` of Tensor's metaclass.
+_NUMBERS = frozenset({float, int, bool})
 
 MAX_COLUMNS = 5
 #: Only this column may hold int16 remainders.
@@ -61,6 +62,12 @@ class Pass(enum.IntEnum):
     FOLLOW = 11
     CODED_ADAM = 12
     CODED_SGD = 13
+
+
+def positions_of_tensors(scalars: Sequence[Scalar]) -> Sequence[int]:
+    if _NUMBERS.issuperset(map(type, scalars)):
+        return ()
+    return [at for at, scalar in enumerate(scalars) if type(scalar) not in _NUMBERS and isinstance(scalar, Tensor)]
 
 
 @functools.cache
@@ -144,13 +151,12 @@ class Table:
     def launch(self, number: Pass, scalars: Sequence[Scalar], nonfinite: Tensor | None, norms: int) -> Tensor | None:
         """`scalars` begins with the skip flag. Returns the pass's norms, of shape [norms, rows], if it has any."""
         device = self._device
-        numbers, tensors, mask = [], [], 0
-        for position, scalar in enumerate(scalars):
-            if type(scalar) not in NUMBERS and isinstance(scalar, Tensor):
-                tensors.append(scalar.contiguous() if scalar.dtype == torch.int32 else scalar.float().contiguous())
-                mask |= 1 << position
-                scalar = 0.0
-            numbers.append(float(scalar))
+        numbers: list[Any] = list(scalars)
+        tensors, mask = [], 0
+        for position in positions_of_tensors(numbers):
+            tensor, numbers[position] = numbers[position], 0.0
+            tensors.append(tensor.contiguous() if tensor.dtype == torch.int32 else tensor.float().contiguous())
+            mask |= 1 << position
         results = workspace = None
         if norms:
             results = torch.empty((norms, self._count), dtype=torch.float32, device=device)
@@ -161,7 +167,7 @@ class Table:
             self._address,
             self._count,
             self._index,
-            numbers,
+            list(map(float, numbers)),
             tensors,
             mask,
             nonfinite,

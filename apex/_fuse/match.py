@@ -260,7 +260,7 @@ class Matcher(Generic[Match]):
             (situation, _configuration(module, kind, self._read.get(kind, ()))), (None, [])
         )
         if found is None or not sources.hold(watches):
-            if is_capturing(x):  # probes cannot be compared then
+            if is_capturing(x.device):  # probes cannot be compared then
                 return "a CUDA graph is being captured"
             subject = Subject(module)
             found = attempt(self._find, subject, x)

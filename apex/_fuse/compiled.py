@@ -42,8 +42,10 @@ class _Follower(TorchFunctionMode):
             self.known.append((result, pattern.Recipe.of(_Term(list(args), result.dtype), result.shape)))  # type: ignore[arg-type]
         elif known and (result is None or isinstance(result, (Tensor, tuple, list))) and type(result) is not torch.Size:
             derived = pattern.derive(function, args, kwargs, known)
-            # Anything else may have written to the logits, or made a view through which to do so.
-            self.known = [] if derived is None else [*self.known, (result, derived[0])]  # type: ignore[list-item]
+            if derived is None:  # it may have written to the logits, or made a view through which to do so
+                self.known = []
+            elif result is not known[0][0]:  # a cast or a reshape with nothing to do returns its argument
+                self.known.append((result, derived[0]))  # type: ignore[arg-type]
         return result
 
 

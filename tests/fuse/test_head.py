@@ -197,9 +197,15 @@ def test_an_error_in_forward_leaves_the_head_as_it_was(device):
     assert "forward" not in vars(model.out)
 
 
-def test_the_loss_is_one_op_under_the_compiler(device):
+def with_idle_calls(model, logits, targets):
+    """Each of these returns the very tensor that it is given."""
+    return loss(logits.float().contiguous().to(logits.dtype).flatten(0, 0), targets)
+
+
+@pytest.mark.parametrize("loss_of", [FUSED["capped"], with_idle_calls], ids=["capped", "idle calls"])
+def test_the_loss_is_one_op_under_the_compiler(device, loss_of):
     torch.compiler.reset()
-    fused, plain = pair(Head(FUSED["capped"]), device)
+    fused, plain = pair(Head(loss_of), device)
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
     assert_same_step(compiled, plain, *batch(device))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -133,4 +133,5 @@ def test_what_a_subclass_adds_to_the_output_stays(how):
         assert_close(outputs[1].clone(), plain(**batch()).logits, rtol=1e-4, atol=1e-4)
     else:
         assert (outputs["count"], outputs.note) == (batch()["labels"].sum(), "kept")
-        assert how == "compiled" or (outputs.logits is None and "logits" not in outputs)
+        assert outputs.logits is None
+        assert how == "compiled" or "logits" not in outputs

@@ -94,10 +94,11 @@ def _broken(path: Path, reason: str) -> InstallationError:
             f"where VARIANT is cpu, cu129 or cu130 ({_library.INDEX_HINT})"
         )
     else:
-        # conda links installed files to its cache, so the cached copy shares the damage.
+        # conda links installed files to its cache, so the cached copy shares the damage. micromamba's
+        # --force-reinstall fails once the channel has been rebuilt.
         cure = (
-            f"run `conda clean --force-pkgs-dirs`, then `{_library.CONDA_COMMAND} --force-reinstall apex apex-python` "
-            f"({_library.CHANNEL_HINT})"
+            "run `conda remove --force apex apex-python`, `conda clean --force-pkgs-dirs`, and then "
+            f"`{_library.CONDA_COMMAND} apex` ({_library.CHANNEL_HINT})"
         )
     return InstallationError(f"apex: {path} {reason}; {cure}")
 

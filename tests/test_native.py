@@ -142,13 +142,13 @@ def test_a_library_that_will_not_link(installed):
     installed.write_bytes(marker())
     message = failure()
     assert f"{installed} does not load beside torch" in message
-    assert "--force-reinstall" in message
+    assert "conda remove --force apex apex-python" in message
 
 
 @pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.999])
 def test_a_library_cut_short(genuine, installed, kept):
     installed.write_bytes(genuine[: int(kept * len(genuine))])
-    assert "--force-reinstall" in failure()
+    assert "conda remove --force apex apex-python" in failure()
 
 
 def test_one_wrong_bit_fails_the_checksum(genuine, installed):
